@@ -1,0 +1,3 @@
+"""The cli."""
+
+__all__: list[str] = []

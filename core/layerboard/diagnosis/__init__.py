@@ -1,0 +1,3 @@
+"""Rules that turn stored statistics into findings."""
+
+__all__: list[str] = []

@@ -1,0 +1,94 @@
+"""A run's event file, as the recorder writes it: no tag gets one step twice."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from layerboard.events import histograms, summaries
+from layerboard.events.table import Model, Table, encode_model, encode_table
+from layerboard.events.writer import Writer
+from layerboard.notices import Notices
+from layerboard.recorder.tabulate import total_norm
+from layerboard.stats.reading import Array
+
+# A value still on a device comes as a function, which the writing thread waits for.
+Scalar = float | Callable[[], float]
+
+
+class RunLog:
+    def __init__(self, writer: Writer, notices: Notices, layer_scalars: bool) -> None:
+        self._sink = writer._sink
+        self._notices = notices
+        self._layer_scalars = layer_scalars
+        self._latest: dict[str, tuple[int, Scalar]] = {}
+        self._final: Table | None = None
+        self._model_step = -1
+
+    def scalars(self, step: int, values: Mapping[str, Scalar], quiet: bool = False) -> None:
+        fresh = {}
+        for tag, value in values.items():
+            last_step, last_value = self._latest.get(tag, (step - 1, value))
+            if step > last_step:
+                fresh[tag], self._latest[tag] = value, (step, value)
+            elif not quiet and (step, value) != (last_step, last_value):
+                self._notices.warn(
+                    f"{tag!r} was logged for step {step} when it had already reached step "
+                    f"{last_step}, and the earlier value stands. Log each name once per step, "
+                    "after the optimizer's update.",
+                    key=f"repeated {tag}",
+                )
+        if not fresh:
+            return
+        now = time.time()
+
+        def encode() -> list[bytes]:
+            numbers = {tag: value() if callable(value) else value for tag, value in fresh.items()}
+            return [summaries.event(step, now, summaries.scalars(numbers))]
+
+        self._sink.put(encode, 100 * len(fresh))
+
+    def model(self, step: int, model: Model) -> None:
+        self._model_step = step = max(step, self._model_step + 1)
+        now = time.time()
+        self._sink.put(lambda: [summaries.event(step, now, encode_model(model))], essential="model")
+
+    def graph(self, step: int, encode: Callable[[], bytes]) -> None:
+        self._sink.put(lambda: [summaries.graph_event(step, encode())], essential="graph")
+
+    def sample(self, table: Table, measured: Array) -> None:
+        tags: Sequence[str] = table.index.tags
+        if self._final and self._final.step == table.step:
+            # A second fit starts from the weights that ended the first.
+            written = set(self._final.index.tags)
+            fresh = [row for row, tag in enumerate(tags) if tag not in written]
+            tags, measured = [tags[row] for row in fresh], measured[fresh]
+        self._final = table if table.facts.final else None
+
+        def encode() -> list[bytes]:
+            return [
+                summaries.event(table.step, table.wall_time, encode_table(table)),
+                histograms.sample_event(table.step, table.wall_time, tags, measured),
+            ]
+
+        self._sink.put(encode, measured.nbytes + table.rows.nbytes)
+        self.scalars(table.step, self._scalars_of(table), quiet=True)
+
+    def _scalars_of(self, table: Table) -> dict[str, float]:
+        facts, rows_of = table.facts, table.index.rows_of
+        weights, updates = table.rows[rows_of["weights"]], table.rows[rows_of["updates"]]
+        weight_norm = total_norm(weights) if len(weights) else None
+        ours = {
+            "learning_rate": facts.learning_rate,
+            "gradient_norm": None if facts.skipped else facts.gradient_norm,
+            "weight_norm": weight_norm,
+            "update_ratio": total_norm(updates) / weight_norm
+            if weight_norm and len(updates)
+            else None,
+        }
+        values = {f"layerboard/{name}": value for name, value in ours.items() if value is not None}
+        if self._layer_scalars:
+            rows = table.rows
+            norms = np.where(rows["nan"], np.nan, np.where(rows["inf"], np.inf, rows["norm"]))
+            values |= zip((f"{tag}/norm" for tag in table.index.tags), norms.tolist(), strict=True)
+        return values

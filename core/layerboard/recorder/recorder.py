@@ -1,0 +1,194 @@
+"""`Recorder`: all that an adapter needs from the core.
+
+An adapter calls `start` once it knows the first step, and `describe` once it knows the layers. At
+each step for which `is_due`, it fills a `Sample` with readings and hands it to `commit`. It then
+calls `deliver`, outside any guard, because what the user's `on_finding` raises must stop the run.
+"""
+
+import math
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from layerboard.diagnosis.engine import Diagnosis
+from layerboard.diagnosis.finding import Finding
+from layerboard.events.graph import encode_graph
+from layerboard.events.table import Model, Table
+from layerboard.events.writer import Writer
+from layerboard.layers import Call, Layer
+from layerboard.notices import Notices, say
+from layerboard.recorder import folders
+from layerboard.recorder.log import RunLog, Scalar
+from layerboard.recorder.options import Options
+from layerboard.recorder.sample import Sample
+from layerboard.recorder.schedule import Schedule
+from layerboard.recorder.selection import Selection
+from layerboard.recorder.tabulate import Tabulator
+
+_LOSS_NAMES = frozenset({"loss", "train_loss", "train/loss", "loss/train", "train_loss_step"})
+
+
+class Recorder:
+    def __init__(self, options: Options, framework: str) -> None:
+        self.options = options
+        self.notices = Notices(options.strict)
+        self.selection = Selection(options)
+        self.logdir = options.logdir or folders.default_folder()
+        # None until `start`, and on every rank but the first.
+        self.writer: Writer | None = None
+        self._log: RunLog | None = None
+        self._schedule: Schedule | None = None
+        self._tabulator = Tabulator(options.kinds)
+        self._model = self._written_model = Model(framework, ignore=options.ignore)
+        self._graph: Callable[[], bytes] | None = None
+        self._graph_written = False
+        self._diagnosis = Diagnosis()
+        self._undelivered: list[Finding] = []
+        # The latest table's step, and whether it is a full sample, which may follow final weights.
+        self._reached = (-1, True)
+        self._captured = False
+        self._loss: float | None = None
+        self._non_finite_loss_step: int | None = None
+        self._finite = True
+
+    @property
+    def started(self) -> bool:
+        return self._schedule is not None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._diagnosis.findings)
+
+    def start(self, step: int, writes: bool = True) -> None:
+        """Open the run at its first step, unless it is open. Only the first rank `writes`."""
+        if self.started:
+            return
+        self._schedule = Schedule(self.options.every, step)
+        if not writes:
+            return
+        wanted = self.logdir
+        with folders.claim(wanted, step, is_default=self.options.logdir is None) as self.logdir:
+            self.writer = Writer(self.logdir, start_step=step or None, strict=self.options.strict)
+        self._log = RunLog(self.writer, self.notices, self.options.layer_scalars)
+        self._announce(wanted, step)
+        if self.options.hparams:
+            self.writer.add_hparams(self.options.hparams)
+
+    def is_scheduled(self, step: int) -> bool:
+        """Whether the schedule, which all ranks share, asks for this step."""
+        return self._schedule is not None and step in self._schedule
+
+    def is_due(self, step: int) -> bool:
+        """Whether to sample this step: by the schedule, or in search of a NaN."""
+        searching = self.options.trace_nan or self._non_finite_loss_step is not None
+        return self.is_scheduled(step) or (searching and self._finite)
+
+    def describe(
+        self,
+        layers: Sequence[Layer],
+        calls: Sequence[Call] = (),
+        graph_def: Callable[[], bytes] | None = None,
+    ) -> None:
+        """Give the logged layers, and again if they change. They are stored with the next sample.
+
+        `calls` is the data flow of one forward pass, which gives the layers their order and the
+        Graphs tab its graph, unless the framework has a `graph_def` of its own.
+        """
+        with self.notices.guard("describe the model's layers"):
+            self._model = replace(self._model, layers=self._tabulator.layers(layers, calls))
+            if graph_def or calls:
+                self._graph = graph_def or partial(encode_graph, tuple(layers), tuple(calls))
+
+    def commit(self, sample: Sample) -> None:
+        """Judge and store a sample, whose readings have been collected from their devices."""
+        position = (sample.step, not sample.facts.final)
+        if self._log is None or position <= self._reached:
+            return
+        with self.notices.guard("record a sampled step"):
+            facts = sample.facts
+            facts.loss = self._loss if facts.loss is None else facts.loss
+            facts.traced = self.options.trace_nan
+            facts.non_finite_loss_step, self._non_finite_loss_step = (
+                self._non_finite_loss_step,
+                None,
+            )
+            table, measured = self._tabulator.table(sample)
+            if not self._is_worth_keeping(table):
+                return
+            self._reached = position
+            self._captured |= not facts.final
+            self._write_model(self._log, sample.step)
+            self._log.sample(table, measured)
+            with self.notices.guard("diagnose a sampled step"):
+                self._undelivered += self._diagnosis.observe(self._model, table)
+
+    def deliver(self) -> None:
+        """Hand new findings to the user's `on_finding`, whose exceptions are not ours to catch."""
+        while self._undelivered:
+            finding = self._undelivered.pop(0)
+            if self.options.on_finding:
+                self.flush()  # the callback may read the run, or end it
+                self.options.on_finding(finding)
+
+    def scalars(self, step: int, values: Mapping[str, Scalar], quiet: bool = False) -> None:
+        """Log the user's metrics. Unless `quiet`, a second value for a step gets a warning."""
+        if self._log is None:
+            return
+        for name, value in values.items():
+            if "loss" in name.lower() and not callable(value):
+                self._notice_loss(step, name, value)
+        self._log.scalars(step, values, quiet)
+
+    def flush(self) -> None:
+        if self.writer:
+            self.writer.flush()
+
+    def finish(self, hint: str = "") -> None:
+        """End a stretch of training. `hint` says why no step may have been captured."""
+        self.flush()
+        if self._log is None:
+            return
+        for complaint in self.selection.complaints():
+            self.notices.warn(complaint)
+        if not self._captured:
+            self.notices.warn(f"no training step was captured in {self.logdir}. {hint}".strip())
+
+    def _notice_loss(self, step: int, name: str, value: float) -> None:
+        if name.lower() in _LOSS_NAMES:
+            self._loss = value
+        if not math.isfinite(value) and self._finite and "val" not in name.lower():
+            first = self._non_finite_loss_step
+            self._non_finite_loss_step = step if first is None else first
+
+    def _is_worth_keeping(self, table: Table) -> bool:
+        """A step sampled in search of a NaN is kept only if it has one, or its loss had."""
+        facts = table.facts
+        found = not facts.skipped and bool(table.rows["nan"].any() or table.rows["inf"].any())
+        found |= facts.non_finite_loss_step is not None
+        self._finite = not found
+        return bool(len(table.rows)) and (found or facts.final or self.is_scheduled(table.step))
+
+    def _write_model(self, log: RunLog, step: int) -> None:
+        if self._model is not self._written_model and self._model != self._written_model:
+            log.model(step, self._model)
+        self._written_model = self._model
+        if self._graph and not self._graph_written:
+            self._graph_written = True
+            log.graph(step, self._graph)
+
+    def _announce(self, wanted: str, step: int) -> None:
+        shown = _shortest(self.logdir)
+        root = _shortest(wanted if self.options.logdir else os.path.dirname(wanted))
+        if step:
+            where = f"logging to {shown}, from step {step}"
+        elif self.logdir != wanted and self.options.logdir:
+            where = f"{root} already holds a run, so this one goes to {shown}"
+        else:
+            where = f"logging to {shown}"
+        say(f"{where}. To look: tensorboard --logdir {shlex.quote(root)}")
+
+
+def _shortest(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

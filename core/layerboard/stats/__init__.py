@@ -1,0 +1,3 @@
+"""From an array to its statistics."""
+
+__all__: list[str] = []

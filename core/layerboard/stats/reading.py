@@ -1,0 +1,141 @@
+"""What measuring one tensor yields, and how the readings of its parts combine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+BUCKETS = 32
+BODY_BUCKETS = BUCKETS - 2
+
+# `count` is every value. The extremes, moments and buckets cover the finite ones. The first
+# bucket spans min..low, the last high..max, and the others divide low..high evenly.
+STATISTICS = ("count", "min", "max", "mean", "std", "norm", "zeros", "nan", "inf")
+ROW = np.dtype(
+    [*((name, "f8") for name in (*STATISTICS, "low", "high")), ("buckets", "f8", BUCKETS)]
+)
+
+
+class Reading:
+    """The statistics of one tensor.
+
+    `row` holds a `ROW`. `units` holds float64s: each unit's largest value, then each unit's mean.
+    Both are bytes, so that a thousand readings become one array with a single join. A reading made
+    on a device is empty until its meter has collected it.
+    """
+
+    __slots__ = ("dtype", "replayed", "row", "sampled_from", "units")
+
+    def __init__(self, dtype: str, row: bytes = b"", units: bytes | None = None) -> None:
+        self.dtype = dtype
+        self.row = row
+        self.units = units
+        self.replayed = False
+        # The size of the whole tensor, if only a sample of it was measured.
+        self.sampled_from = 0
+
+    def __getitem__(self, field: str) -> Any:
+        return np.frombuffer(self.row, ROW)[0][field]
+
+
+def blank_row(count: float = 0) -> Array:
+    """The row of a tensor with no finite value."""
+    row = np.zeros((), ROW)
+    row["count"] = count
+    for field in ("min", "max", "mean", "std", "low", "high"):
+        row[field] = np.nan
+    return row
+
+
+def stack(readings: Sequence[Reading]) -> Array:
+    return np.frombuffer(b"".join([reading.row for reading in readings]), ROW)
+
+
+def finite_count(rows: Array) -> Any:
+    return rows["count"] - rows["nan"] - rows["inf"]
+
+
+def edges(rows: Array) -> Array:
+    """The `BUCKETS + 1` edges of each row."""
+    low, high = rows["low"][..., None], rows["high"][..., None]
+    share = np.arange(BODY_BUCKETS + 1) / BODY_BUCKETS
+    body = 2 * (low / 2 + (high / 2 - low / 2) * share)  # halves, or a wide range would overflow
+    body[..., 0], body[..., -1] = rows["low"], rows["high"]
+    np.clip(body, low, high, out=body)
+    return np.concatenate([rows["min"][..., None], body, rows["max"][..., None]], axis=-1)
+
+
+def bucket_of(values: Array, low: float, high: float) -> Array:
+    """The bucket of each finite value. The host kernel does exactly this arithmetic."""
+    per_bucket = BODY_BUCKETS / (high - low) if high > low else 1.0
+    position = (values - low) * per_bucket + 1.0
+    return np.clip(position, 0, BUCKETS - 1, out=position).astype(np.intp)
+
+
+def merge(parts: Sequence[Reading]) -> Reading:
+    """The reading of a tensor whose parts (micro-batches, replicas, shards) were measured apart.
+
+    Every statistic is exact, but for the buckets: a part's bucket is shared among the new ones that
+    it overlaps.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    rows = stack(parts)
+    whole = blank_row()
+    for field in ("count", "zeros", "nan", "inf"):
+        whole[field] = rows[field].sum()
+    if len(filled := rows[finite_count(rows) > 0]):
+        _merge_moments(filled, whole)
+        _merge_buckets(filled, whole)
+    merged = Reading(parts[0].dtype, whole.tobytes(), _merge_units(parts, rows["count"]))
+    merged.replayed = any(part.replayed for part in parts)
+    if any(part.sampled_from for part in parts):
+        merged.sampled_from = int(sum(part.sampled_from or part["count"] for part in parts))
+    return merged
+
+
+def with_zeros(reading: Reading, zeros: int) -> Reading:
+    """The reading of a sparse tensor, given that of its stored values."""
+    if not zeros:
+        return reading
+    row = np.zeros((), ROW)
+    row["count"] = row["zeros"] = row["buckets"][1] = zeros
+    return merge([reading, Reading(reading.dtype, row.tobytes())])
+
+
+def _merge_moments(rows: Array, whole: Array) -> None:
+    share = finite_count(rows) / finite_count(whole)
+    whole["min"], whole["max"] = rows["min"].min(), rows["max"].max()
+    whole["mean"] = np.clip(share @ rows["mean"], whole["min"], whole["max"])
+    half_spread = np.hypot(rows["std"] / 2, rows["mean"] / 2 - whole["mean"] / 2)
+    with np.errstate(over="ignore"):
+        whole["std"] = 2 * np.hypot.reduce(np.sqrt(share) * half_spread)
+        whole["norm"] = np.hypot.reduce(rows["norm"])
+
+
+def _merge_buckets(rows: Array, whole: Array) -> None:
+    spread = rows[rows["high"] > rows["low"]]
+    body = spread if len(spread) else rows
+    whole["low"], whole["high"] = body["low"].min(), body["high"].max()
+    new_edges = edges(whole)
+    below = np.zeros(BUCKETS + 1)
+    for row, old_edges in zip(rows, edges(rows), strict=True):
+        if row["min"] == row["max"]:
+            below += (new_edges > row["min"]) * finite_count(row)
+        else:
+            cumulative = np.concatenate([[0], row["buckets"].cumsum()])
+            shared = np.interp(new_edges / 2, old_edges / 2, cumulative)
+            below += np.where(new_edges > row["min"], shared, 0)
+    below[0], below[-1] = 0, finite_count(whole)
+    whole["buckets"] = np.diff(np.maximum.accumulate(below.clip(0, below[-1]).round()))
+
+
+def _merge_units(parts: Sequence[Reading], counts: Array) -> bytes | None:
+    described = [part.units for part in parts if part.units]
+    if len(described) < len(parts) or len(set(map(len, described))) > 1:
+        return None
+    units = np.frombuffer(b"".join(described)).reshape(len(parts), 2, -1)
+    return np.stack([units[:, 0].max(axis=0), counts / counts.sum() @ units[:, 1]]).tobytes()

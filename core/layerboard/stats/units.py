@@ -1,0 +1,56 @@
+"""From each unit's peak and mean to the few numbers about units that a table keeps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from layerboard.stats.reading import Array
+
+FOLLOWED_UNITS = 256
+_SAME_WITHIN = 1e-6
+
+# A unit is silent if none of its values is positive. `fired` has a bit for each of the first
+# `FOLLOWED_UNITS` of every `followed_stride`-th unit, so silence can be judged over many steps.
+UNITS = np.dtype(
+    [
+        ("units", "<u4"),
+        ("silent_units", "<u4"),
+        ("distinct_units", "<u4"),
+        ("fired", "u1", FOLLOWED_UNITS // 8),
+    ]
+)
+
+
+def followed_stride(units: int) -> int:
+    return -(-units // FOLLOWED_UNITS)
+
+
+def followed_count(units: Array) -> Array:
+    """How many bits of `fired` are in use, for layers of these widths."""
+    units = units.astype(np.int64)
+    stride = np.maximum(-(-units // FOLLOWED_UNITS), 1)
+    followed: Array = -(-units // stride)
+    return followed
+
+
+def summarize(described: Sequence[bytes | None]) -> Array:
+    """One `UNITS` record for each reading's `units`; all zeros where there are none."""
+    summaries = np.zeros(len(described), UNITS)
+    by_width: dict[int, list[int]] = defaultdict(list)
+    for position, units in enumerate(described):
+        if units:
+            by_width[len(units) // 16].append(position)
+    for width, positions in by_width.items():
+        joined = np.frombuffer(b"".join([described[each] or b"" for each in positions]))
+        peak, mean = joined.reshape(-1, 2, width).swapaxes(0, 1)
+        fired = peak > 0
+        bits = np.packbits(fired[:, :: followed_stride(width)], axis=1)
+        # Units that compute the same function have the same peak and the same mean.
+        prints = np.sort(peak / 4 + mean / 8, axis=1)
+        apart = np.diff(prints, axis=1) > _SAME_WITHIN * np.abs(prints[:, 1:])
+        summaries["units"][positions] = width
+        summaries["silent_units"][positions] = width - fired.sum(axis=1)
+        summaries["distinct_units"][positions] = 1 + apart.sum(axis=1)
+        summaries["fired"][positions, : bits.shape[1]] = bits
+    return summaries

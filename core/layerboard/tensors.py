@@ -1,0 +1,81 @@
+"""Taking numbers and arrays from any framework, without importing one."""
+
+import importlib
+import operator
+from typing import Any
+
+import numpy as np
+
+from layerboard.stats import host
+from layerboard.stats.reading import Array, Reading
+
+_DEVICE_MODULES = {"torch": "torch", "tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
+
+
+def as_step(value: Any, name: str) -> int:
+    """A whole number, which may come as a float or a tensor."""
+    try:
+        step = operator.index(value)
+    except TypeError:
+        number = as_number(value, name)
+        if not number.is_integer():
+            raise ValueError(f"{name} must be a whole number, not {value!r}") from None
+        step = int(number)
+    if not -(2**63) <= step < 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, and {step} does not")
+    return step
+
+
+def as_number(value: Any, name: str) -> float:
+    if isinstance(value, float | int):
+        return float(value)
+    array = as_array(value, name)
+    if array.size != 1:
+        raise ValueError(
+            f"{name!r} must be one number, but has shape {array.shape}. Log its mean, or log it "
+            "with add_histogram."
+        )
+    return float(array.reshape(()))
+
+
+def as_array(value: Any, name: str) -> Array:
+    value = _unwrapped(value)
+    if device := _device_module(value):
+        value = device.to_numpy(value)
+    elif isinstance(value, list | tuple) and value and _device_module(_unwrapped(value[0])):
+        value = [as_array(each, name) for each in value]
+    elif isinstance(value, np.ma.MaskedArray):
+        value = value.compressed()
+    try:
+        array = np.asarray(value)
+        host.dtype_name(array.dtype)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name!r} needs real numbers in a rectangular array, list or tensor, and got "
+            f"{type(value).__name__} ({error})"
+        ) from error
+    return array
+
+
+def measure_any(value: Any, name: str) -> Reading:
+    """Measure a tensor where it lies."""
+    value = _unwrapped(value)
+    if not (device := _device_module(value)):
+        return host.measure(as_array(value, name))
+    meter = device.Meter()
+    reading: Reading = meter.measure(value)
+    meter.collect()
+    return reading
+
+
+def _unwrapped(value: Any) -> Any:
+    """A Keras variable's own tensor."""
+    return getattr(value, "value", value) if type(value).__module__.startswith("keras.") else value
+
+
+def _device_module(value: object) -> Any:
+    """The module of `layerboard.devices` for this value, whose library is therefore loaded."""
+    for base in type(value).__mro__:
+        if library := _DEVICE_MODULES.get(base.__module__.partition(".")[0]):
+            return importlib.import_module(f"layerboard.devices.{library}")
+    return None

@@ -1,0 +1,3 @@
+"""The viewer."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The tf1 adapter."""

@@ -1,0 +1,22 @@
+"""Builds the host kernel. Without a compiler the install goes on, and NumPy does its work."""
+
+import sys
+
+from setuptools import Extension, setup
+
+# No fused multiply-add: a value must fall in the same bucket as under NumPy.
+GCC_FLAGS = ["-O3", "-g0", "-fopenmp-simd", "-fno-trapping-math", "-ffp-contract=off"]
+
+setup(
+    ext_modules=[
+        Extension(
+            "layerboard.stats._kernel",
+            sources=["core/layerboard/stats/_kernel.c"],
+            depends=["core/layerboard/stats/_passes.h"],
+            extra_compile_args=[] if sys.platform == "win32" else GCC_FLAGS,
+            py_limited_api=True,
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,203 @@
+"""What every adapter must do. Each has a subclass of `Contract` that implements `train`."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerboard
+from layerboard import LayerboardWarning
+from tests.support.checks import assert_buckets_are_exact, assert_identical, assert_logged
+from tests.support.problem import LEARNING_RATE, PARAMETERS, Problem
+from tests.support.tensorboard_readers import READERS, python_reader
+
+TAGS = {"hidden/activations", "output/activations"} | {
+    f"{parameter}{suffix}" for parameter in PARAMETERS for suffix in ("", "/gradients", "/updates")
+}
+
+
+@dataclass
+class Outcome:
+    # Arrays: the final weights and other state, each step's loss, and a last random draw.
+    state: list
+    logdir: str | None = None
+    findings: list | None = None
+
+
+class Contract:
+    def train(self, problem, steps, *, start=0, options=None):
+        """Seed the framework, train on the batches from `start` on, and end the run.
+
+        The framework's counter begins at `start`. With `options` None, the run is not watched;
+        otherwise they go to the adapter as they are. Each batch's loss is logged as `loss`.
+        """
+        raise NotImplementedError
+
+    def watched(self, steps, problem=None, start=0, **options):
+        options = {"logdir": "run", "strict": True} | options
+        return self.train(problem or Problem(), steps, start=start, options=options)
+
+    def run(self, steps, **options):
+        return layerboard.read(self.watched(steps, **options).logdir)
+
+    def test_every_tensor_has_its_true_values(self):
+        run = self.run(4, every=1)
+        *history, final = Problem().expected(4)
+        assert set(run.histograms) == set(run.stats) == TAGS
+        for step, expected in enumerate(history):
+            for tag in TAGS:
+                assert_logged(run, tag, step, expected[tag], tolerance=1e-4)
+                assert_buckets_are_exact(run.histograms[tag].buckets[step], expected[tag], 1e-4)
+        for tag in PARAMETERS:
+            assert_logged(run, tag, 4, final[tag])
+
+    def test_scalars_have_their_true_values(self):
+        run = self.run(3, every=1)
+        for step, expected in enumerate(Problem().expected(3)[:3]):
+            weights, gradients, updates = (
+                np.sqrt(sum(np.sum(expected[tag + suffix] ** 2) for tag in PARAMETERS))
+                for suffix in ("", "/gradients", "/updates")
+            )
+            for tag, value in {
+                "loss": expected["loss"],
+                "layerboard/learning_rate": LEARNING_RATE,
+                "layerboard/gradient_norm": gradients,
+                "layerboard/weight_norm": weights,
+                "layerboard/update_ratio": updates / weights,
+            }.items():
+                assert run.scalars[tag].steps[step] == step
+                assert run.scalars[tag].values[step] == pytest.approx(value, rel=1e-4), tag
+        assert run.clipping in ("before", "after")
+
+    def test_tensorboard_reads_it_with_both_readers(self):
+        run = self.run(3, every=1)
+        for reader in READERS:
+            loaded = reader(run.path)
+            assert set(loaded.histograms) == TAGS
+            assert loaded.steps("hidden/weights") == [0, 1, 2, 3]
+            assert loaded.steps("output/activations") == loaded.steps("loss") == [0, 1, 2]
+            assert any("hidden" in node.name for node in loaded.graph.node)
+            for tag, points in loaded.histograms.items():
+                np.testing.assert_array_equal(points[-1][1], run.histograms[tag].buckets[-1])
+        assert len(os.listdir(run.path)) == 1
+
+    def test_training_is_unchanged_bit_for_bit(self):
+        plain = self.train(Problem(noisy=True), 7)
+        watched = self.watched(7, Problem(noisy=True), every=2)
+        assert_identical(plain.state, watched.state)
+        assert list(layerboard.read("run").stats["output/activations"].steps) == [0, 2, 4, 6]
+
+    def test_default_schedule_and_final_weights(self):
+        run = self.run(11)
+        assert list(run.stats["hidden/weights/gradients"].steps) == [0, 1, 2, 4, 8]
+        assert list(run.stats["hidden/weights"].steps) == [0, 1, 2, 4, 8, 11]
+        assert run.findings == []
+
+    def test_layers_are_described_in_forward_order(self):
+        hidden, output = self.run(1).layers
+        assert (hidden.name, hidden.kind, hidden.parameter_count) == ("hidden", "dense", 40)
+        assert (output.name, output.inputs, output.output_shape[-1]) == ("output", ("hidden",), 3)
+        assert {each.tag for each in hidden.parameters} == {"hidden/weights", "hidden/biases"}
+
+    def test_kinds_and_patterns_narrow_the_log(self):
+        run = self.run(2, kinds=["gradients", "activations"], include="*t", exclude="hid*")
+        expected = {"output/activations", "output/weights/gradients", "output/biases/gradients"}
+        assert set(run.histograms) == expected
+
+    def test_layer_scalars_and_hparams(self):
+        run = self.run(1, layer_scalars=True, hparams={"width": 8, "net": {"name": "tiny"}})
+        assert {f"{tag}/norm" for tag in TAGS} <= set(run.scalars)
+        norm = np.linalg.norm(Problem().initial_weights()["hidden/weights"])
+        assert run.scalars["hidden/weights/norm"].values[0] == pytest.approx(norm)
+        assert run.hparams == {"width": 8, "net/name": "tiny"}
+
+    def test_a_pattern_that_matches_nothing_warns(self):
+        with pytest.warns(LayerboardWarning, match="'hiden' matches no layer.*hidden"):
+            run = self.run(1, exclude="hiden")
+        assert set(run.histograms) == TAGS
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"kinds": "gradient"}, "'gradient'.*weights, activations, gradients, updates"),
+            ({"every": 0}, "every.*0"),
+            ({"ignore": "dead"}, "'dead'.*dead-units"),
+            ({"evry": 2}, "'evry'.*every"),
+        ],
+    )
+    def test_a_wrong_option_raises_before_anything_is_written(self, options, message):
+        with pytest.raises((TypeError, ValueError), match=message):
+            self.watched(1, **options)
+        assert not Path("run").exists()
+
+    def test_says_once_where_the_logs_go(self, capfd):
+        self.watched(3)
+        output = "".join(capfd.readouterr())
+        (line,) = (each for each in output.splitlines() if each.startswith("layerboard:"))
+        assert re.search("logging to run.*--logdir run", line)
+
+    def test_a_second_run_leaves_the_first_alone(self):
+        first = self.watched(2)
+        (file,) = Path("run").iterdir()
+        before = file.read_bytes()
+        second = self.watched(1)
+        assert Path(second.logdir) == Path(first.logdir) / "run_2"
+        assert file.read_bytes() == before
+        assert list(layerboard.read(second.logdir).stats["hidden/weights"].steps) == [0, 1]
+
+    def test_a_resume_overlaps_under_no_reader(self):
+        first = self.watched(6, every=1)
+        resumed = self.watched(4, start=3, every=1)
+        assert resumed.logdir == first.logdir
+        assert len(os.listdir("run")) == 2
+        assert list(layerboard.read("run").stats["hidden/weights"].steps) == list(range(8))
+        for reader in READERS:
+            assert reader("run").steps("hidden/weights") == list(range(8))
+            assert reader("run").steps("loss") == list(range(7))
+
+    def test_nan_is_counted_and_training_goes_on(self):
+        with pytest.warns(LayerboardWarning):
+            run = self.run(4, problem=Problem(poisoned_step=2), every=1)
+        assert list(run.stats["hidden/activations"].nan[:3]) == [0, 0, 8]
+        assert run.stats["output/weights"].nan[-1] == 24
+        assert python_reader(run.path).steps("hidden/activations") == [0, 1, 2]
+
+    def test_trace_nan_pins_a_nan_between_samples(self):
+        with pytest.warns(LayerboardWarning, match="non-finite"):
+            outcome = self.watched(7, Problem(poisoned_step=3), every=100, trace_nan=True)
+        run = layerboard.read(outcome.logdir)
+        (finding,) = run.findings
+        assert (finding.rule, finding.severity) == ("non-finite", "error")
+        assert (finding.layer, finding.step) == ("hidden", 3)
+        assert list(run.stats["hidden/activations"].steps) == [0, 3]
+        assert [str(each) for each in outcome.findings] == [str(finding)]
+
+    def test_what_on_finding_raises_stops_the_run(self):
+        class StopError(Exception):
+            pass
+
+        def stop(finding):
+            raise StopError(finding.rule)
+
+        poisoned = Problem(poisoned_step=1)
+        with pytest.warns(LayerboardWarning), pytest.raises(Exception, match="non-finite"):
+            self.watched(6, poisoned, every=1, on_finding=stop, strict=False)
+        assert list(layerboard.read("run").stats["hidden/activations"].steps) == [0, 1]
+
+    def test_an_unwritable_folder_never_ends_the_run(self):
+        Path("file").touch()
+        with pytest.warns(LayerboardWarning) as caught:
+            watched = self.watched(3, logdir="file/run", strict=False)
+        assert sum("could not write" in str(each.message) for each in caught) == 1
+        assert_identical(self.train(Problem(), 3).state, watched.state)
+
+    def test_logdir_may_be_a_path_under_home(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("HOME", str(tmp_path))
+        outcome = self.watched(1, logdir=Path("~/my runs/é"))
+        assert outcome.logdir == str(tmp_path / "my runs" / "é")
+        shutil.move(outcome.logdir, "moved")
+        assert set(layerboard.read("moved").histograms) == TAGS
