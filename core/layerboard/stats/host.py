@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from layerboard.stats import reference
-from layerboard.stats.reading import Array, Reading, finite_count, with_zeros
+from layerboard.stats.reading import ROW, Array, Reading, finite_count, with_zeros
 from layerboard.stats.reference import Decode
 
 # An axis longer than this is a vocabulary, not a set of units worth following one by one.
@@ -82,14 +82,22 @@ def measure_sparse(indices: Array, values: Array, size: int) -> Reading:
     return reading
 
 
-def count_buckets(
-    array: Array, low: float, high: float, dtype: str, decode: Decode | None = None
-) -> Array:
-    """Count an array's finite values into the buckets of a body that was chosen elsewhere."""
+def measure_within(
+    array: Array, low: float, high: float, dtype: str | None = None, decode: Decode | None = None
+) -> Reading:
+    """Measure an array, with a body that was chosen elsewhere."""
+    if dtype is None:
+        array, dtype = _named(array)
+    reading = measure(array, None, dtype, decode)
+    row = np.frombuffer(reading.row, ROW).copy()
+    row["low"], row["high"] = low, high
     code = _KERNEL_FORMATS.get(dtype)
     if kernel and code is not None and (counts := kernel.count(array, code, low, high)):
-        return np.frombuffer(counts)
-    return reference.count_buckets(array, low, high, decode or _decoder(dtype))
+        row["buckets"] = np.frombuffer(counts)
+    else:
+        row["buckets"] = reference.count_buckets(array, low, high, decode or _decoder(dtype))
+    reading.row = row.tobytes()
+    return reading
 
 
 def _named(array: Array) -> tuple[Array, str]:

@@ -33,6 +33,11 @@ class Meter:
         array, dtype, decode = _host_view(tensor)
         return host.measure(array, unit_axis, dtype, decode)
 
+    def count(self, tensor: torch.Tensor, low: float, high: float) -> Reading:
+        """`measure` with the body's range given, so that shards count into common buckets."""
+        array, dtype, decode = _host_view(tensor)
+        return host.measure_within(array, low, high, dtype, decode)
+
     def keep(self, weight: torch.Tensor) -> torch.Tensor:
         return _update_sample(weight).clone()
 
