@@ -1,0 +1,259 @@
+"""One model's sampled steps. `watch` and the Lightning logger say when a step begins and ends."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from layerboard.devices.torch import Meter
+from layerboard.events.table import Facts
+from layerboard.recorder.recorder import Recorder
+from layerboard.recorder.sample import Sample
+from layerboard.torch import internals, shards
+from layerboard.torch.backward import BackwardWatch, gradient_norms
+from layerboard.torch.inventory import Inventory, Weight
+from layerboard.torch.observer import Observer
+from layerboard.torch.optimizers import Optimizers, held_by
+from layerboard.torch.parameters import ParameterReader
+from layerboard.torch.ranks import Ranks
+
+# Norms are summed in float32, whose squares leave its range beyond these.
+_FLOAT32_NORMS = (1e-18, 1e18)
+
+
+@dataclass
+class _Step:
+    reader: ParameterReader
+    trainable: list[Weight]
+    # The ids of the parameters whose optimizer has stepped.
+    stepped: set[int] = field(default_factory=set)
+
+
+class Capture:
+    def __init__(self, model: nn.Module, recorder: Recorder, rank: int) -> None:
+        self.inventory = Inventory(model, recorder.selection)
+        self.optimizers = Optimizers(self.inventory)
+        names = "/".join(entry.name for entry in self.inventory.entries.values())
+        self.ranks = Ranks(str(zlib.crc32(names.encode(errors="replace"))), rank)
+        self.saw_scaler = False
+        self._recorder = recorder
+        self._meter = Meter()
+        self._guard = recorder.notices.guard("sample a step")
+        self.backward = BackwardWatch(
+            self.inventory, recorder.notices, "gradients" in recorder.options.kinds
+        )
+        self.observer = Observer(self.inventory, recorder, self._meter, self.backward)
+        self._step: _Step | None = None
+        self._described: object = None
+        self._steps_unseen = 0
+        if internals.missing:
+            recorder.notices.warn(
+                f"torch {torch.__version__} lacks {', '.join(internals.missing)}, so "
+                f"{' and '.join(sorted(set(internals.missing.values())))} cannot be logged. The "
+                "rest is. Upgrade layerboard, or use a release of torch that it names."
+            )
+
+    @property
+    def is_open(self) -> bool:
+        return self._step is not None
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._step is not None and bool(self._step.stepped)
+
+    def is_shared(self, step: int) -> bool:
+        """Whether every rank knows that this step is looked at."""
+        return self._recorder.options.trace_nan or self._recorder.is_scheduled(step)
+
+    def is_due(self, step: int) -> bool:
+        if self.is_shared(step):
+            return (self.ranks.is_first and self._recorder.is_due(step)) or self.is_sharded()
+        return self._recorder.is_due(step) and self.ranks.is_first and not self.is_sharded()
+
+    def arm(self) -> None:
+        """Watch the passes that lead to the next update."""
+        with self._guard:
+            self.backward.arm()
+            if self.ranks.is_first:
+                self.observer.arm()
+
+    def disarm(self) -> None:
+        self.observer.disarm()
+        self.backward.disarm()
+
+    def open(self, step: int) -> None:
+        """Begin a sample, or begin it again, with the weights as they are now."""
+        with self._guard:
+            weights = self._current_weights()
+            reader = self._reader(Sample(step, Facts(clipping="after")))
+            self._step = _Step(reader, [each for each in weights if each.tensor.requires_grad])
+            reader.read_weights(weights)
+            reader.keep(self._step.trainable)
+
+    def before_update(self, optimizer: Optimizer | None) -> None:
+        """Read the gradients that `optimizer` is about to apply; all of them, if there is none."""
+        if (step := self._step) is None:
+            return
+        with self._guard:
+            reader, facts = step.reader, step.reader.sample.facts
+            held = self._held(step, optimizer)
+            fresh = [each for each in held if id(each.tensor) not in step.stepped]
+            reader.sample.disconnected += [
+                each.name for each in fresh if each.logged and each.tensor.grad is None
+            ]
+            if optimizer is not None and not step.stepped:
+                facts.learning_rate = _learning_rate(optimizer)
+                if scaler := internals.stepping_scaler():
+                    facts.loss_scale, self.saw_scaler = scaler.get_scale(), True
+            # A fused optimizer unscales the gradients itself.
+            scale = getattr(optimizer, "grad_scale", None)
+            if optimizer is not None and not step.stepped:
+                fresh += self._strays(step)
+            reader.read_gradients(fresh, scale)
+            if "gradients" in self._recorder.options.kinds:
+                norms = self.backward.norms
+                facts.norm_before_clipping = bool(norms)
+                if norms or scale is None:
+                    reader.read_norms(fresh, norms or gradient_norms(fresh))
+            reader.exchange()
+
+    def take_activations(self) -> None:
+        """Add the passes since the last update. A later optimizer adds only layers not yet seen."""
+        with self._guard:
+            activations = self.observer.take()
+            if self._step is not None:
+                sample = self._step.reader.sample
+                sample.activations |= {
+                    k: v for k, v in activations.items() if k not in sample.activations
+                }
+
+    def after_update(self, optimizer: Optimizer | None) -> None:
+        if (step := self._step) is None:
+            return
+        with self._guard:
+            held = self._held(step, optimizer)
+            step.stepped.update(id(each.tensor) for each in held)
+            step.reader.read_updates(held)
+            step.reader.exchange()
+
+    def awaits(self, unknown_optimizers: bool) -> bool:
+        """Whether an optimizer may yet update other parameters in the open step."""
+        if (step := self._step) is None:
+            return False
+        rest = {id(each.tensor) for each in step.trainable} - step.stepped
+        return bool(rest) and (unknown_optimizers or not rest.isdisjoint(self.optimizers.held()))
+
+    def commit(self) -> None:
+        step, self._step = self._step, None
+        if step is None:
+            return
+        with self._guard:
+            sample = step.reader.sample
+            sample.facts.skipped = bool(step.trainable) and not step.stepped
+            if not sample.facts.skipped:
+                self._settle_strays(step)
+            step.reader.exchange()
+            self._meter.collect()
+            _set_gradient_norm(sample, step.reader)
+            if self._recorder.is_due(sample.step):
+                self._commit(sample)
+                self._notice_unseen()
+
+    def abandon(self) -> None:
+        self._step = None
+
+    def write_final_weights(self, step: int, with_other_ranks: bool) -> None:
+        with self._guard:
+            reader = self._reader(Sample(step, Facts(final=True)))
+            reader.read_weights(self._current_weights())
+            if with_other_ranks:
+                reader.exchange()
+            self._meter.collect()
+            self._commit(reader.sample)
+
+    def deliver(self, step: int) -> None:
+        """Run the user's `on_finding`. At a step that all ranks share, what it raises stops all."""
+        if self._recorder.options.on_finding and self.is_shared(step):
+            self.ranks.run_on_first(self._recorder.deliver)
+        else:
+            self._recorder.deliver()
+
+    def _reader(self, sample: Sample) -> ParameterReader:
+        return ParameterReader(sample, self._recorder, self._meter, self.ranks)
+
+    def _current_weights(self) -> list[Weight]:
+        self.inventory.find_layers()
+        self.inventory.find_weights()
+        return self.inventory.weights
+
+    def is_sharded(self) -> bool:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return False
+        return any(shards.is_sharded(each.tensor) for each in self._current_weights())
+
+    def _held(self, step: _Step, optimizer: Optimizer | None) -> list[Weight]:
+        if optimizer is None:
+            return step.trainable
+        held = held_by(optimizer)
+        return [each for each in step.trainable if id(each.tensor) in held]
+
+    def _strays(self, step: _Step) -> list[Weight]:
+        """Trainable parameters in no optimizer that we know of."""
+        held = step.stepped | self.optimizers.held()
+        return [each for each in step.trainable if id(each.tensor) not in held]
+
+    def _settle_strays(self, step: _Step) -> None:
+        if len(step.stepped) < len(step.trainable):
+            sample, strays = step.reader.sample, self._strays(step)
+            sample.unoptimized = [each.name for each in strays if each.name in sample.gradients]
+            step.reader.read_updates(strays)
+
+    def _commit(self, sample: Sample) -> None:
+        weights = self.inventory.weights
+        state = (
+            self.inventory.entries,
+            len(self.observer.calls),
+            [(each.name, each.tensor.requires_grad) for each in weights],
+        )
+        if state != self._described:
+            self._described = state
+            self._recorder.describe(self.inventory.layers(), self.observer.calls)
+        self._recorder.commit(sample)
+
+    def _notice_unseen(self) -> None:
+        options = self._recorder.options
+        expected = "activations" in options.kinds and options.replay and not internals.missing
+        seen = self.observer.saw_forward or not self.ranks.is_first
+        self._steps_unseen = self._steps_unseen + 1 if expected and not seen else 0
+        if self._steps_unseen > 1:
+            self._recorder.notices.warn(
+                "no forward pass of the model was seen, so there are no activations. Call it as "
+                "model(x), and compile the model rather than a function around it; or leave "
+                "'activations' out of kinds=."
+            )
+
+
+def _learning_rate(optimizer: Optimizer) -> float | None:
+    rate = optimizer.param_groups[0].get("lr")
+    return None if rate is None else float(rate)
+
+
+def _set_gradient_norm(sample: Sample, reader: ParameterReader) -> None:
+    facts = sample.facts
+    if not reader.norms:
+        return
+    norm = math.hypot(*(each["norm"] for each in reader.norms))
+    if any(each["nan"] for each in reader.norms):
+        norm = math.nan
+    elif any(each["inf"] for each in reader.norms):
+        norm = math.inf
+    if facts.norm_before_clipping:
+        norm /= facts.loss_scale or 1.0
+    if not _FLOAT32_NORMS[0] < norm < _FLOAT32_NORMS[1]:
+        exact = math.hypot(*(each["norm"] for each in sample.gradients.values()))
+        if not _FLOAT32_NORMS[0] < exact < _FLOAT32_NORMS[1] and sample.gradients:
+            return  # the rows give it, with no such limit
+    facts.gradient_norm = norm

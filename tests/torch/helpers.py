@@ -1,0 +1,83 @@
+"""Small models and loops that the PyTorch and Lightning tests share."""
+
+from collections import OrderedDict
+
+import numpy as np
+import torch
+from torch import nn
+
+import layerboard
+from layerboard.torch import watch
+from tests.support.checks import assert_identical, assert_logged
+from tests.support.problem import HIDDEN, INPUTS, LEARNING_RATE, OUTPUTS, Problem
+
+
+def problem_model(problem=None):
+    problem = problem or Problem()
+    torch.manual_seed(0)
+    noise = [("norm", nn.BatchNorm1d(HIDDEN)), ("drop", nn.Dropout(0.3))] if problem.noisy else []
+    layers = [("hidden", nn.Linear(INPUTS, HIDDEN)), *noise, ("output", nn.Linear(HIDDEN, OUTPUTS))]
+    model = nn.Sequential(OrderedDict(layers))
+    with torch.no_grad():
+        for tag, values in problem.initial_weights().items():
+            layer, role = tag.split("/")
+            name = "weight" if role == "weights" else "bias"
+            model.get_parameter(f"{layer}.{name}").copy_(torch.from_numpy(values.T))
+    return model
+
+
+def problem_optimizer(model, problem=None, **arguments):
+    kind = torch.optim.Adam if problem and problem.noisy else torch.optim.SGD
+    return kind(model.parameters(), lr=LEARNING_RATE, **arguments)
+
+
+def problem_batch(step, problem=None):
+    return tuple(map(torch.from_numpy, (problem or Problem()).batch(step)))
+
+
+def problem_loss(model, step, problem=None):
+    x, y = problem_batch(step, problem)
+    return nn.functional.mse_loss(model(x), y)
+
+
+def train(model, optimizer, steps, loss_of=problem_loss):
+    for step in range(steps) if isinstance(steps, int) else steps:
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.step()
+
+
+def watching(model, *optimizer, **options):
+    return watch(model, *optimizer, **{"logdir": "run", "every": 1, "strict": True} | options)
+
+
+def array(tensor):
+    return tensor.detach().to_dense().double().numpy().copy()
+
+
+def state_of(model):
+    return [*map(array, model.state_dict().values()), torch.rand(3).numpy()]
+
+
+def watched_and_unchanged(build, fit, **options):
+    """Train a model twice, watched and not, to the same bits. Returns the watched run."""
+    torch.manual_seed(0)
+    fit(plain := build())
+    expected = state_of(plain)
+    torch.manual_seed(0)
+    with watching(model := build(), **options) as watcher:
+        fit(model)
+    assert_identical(expected, state_of(model))
+    return layerboard.read(watcher.logdir)
+
+
+def assert_solves_problem(run, steps, tolerance=1e-4, skip=()):
+    """Every tensor of the first `steps` steps is the one worked out in NumPy."""
+    for step, expected in enumerate(Problem().expected(steps)[:steps]):
+        for tag, values in expected.items():
+            if tag != "loss" and not tag.endswith(skip):
+                assert_logged(run, tag, step, values, tolerance)
+
+
+def gradient_norm(expected):
+    return np.sqrt(sum(np.sum(v**2) for tag, v in expected.items() if tag.endswith("gradients")))
