@@ -4,16 +4,37 @@ The names in `__all__` are public, here and in the adapters `layerboard.keras`, 
 `.lightning` and `.tf1`. Every other module is private.
 """
 
+from importlib import import_module
 from pkgutil import extend_path
+from typing import TYPE_CHECKING
 
 # The adapters live under a second source root.
 __path__ = extend_path(__path__, __name__)
 
-from layerboard.diagnosis.finding import Finding
-from layerboard.events.reader import read
-from layerboard.events.run import Run
-from layerboard.events.writer import Writer
-from layerboard.notices import LayerboardWarning
-
 __all__ = ["Finding", "LayerboardWarning", "Run", "Writer", "read"]
 __version__ = "0.1.0"
+
+# Each name loads on first use, so a job that only writes never pays for the reader.
+_HOMES = {
+    "Finding": "diagnosis.finding",
+    "LayerboardWarning": "notices",
+    "Run": "events.run",
+    "Writer": "events.writer",
+    "read": "events.reader",
+}
+
+if TYPE_CHECKING:
+    from layerboard.diagnosis.finding import Finding
+    from layerboard.events.reader import read
+    from layerboard.events.run import Run
+    from layerboard.events.writer import Writer
+    from layerboard.notices import LayerboardWarning
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'layerboard' has no attribute {name!r}")
+        return getattr(import_module(f"layerboard.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

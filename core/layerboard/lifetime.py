@@ -1,36 +1,54 @@
 """Work left for the end of the process, done newest first: a watcher closes before its file."""
 
 import atexit
+import itertools
 import os
 import sys
-import traceback
 import weakref
 from collections.abc import Callable
 
-_pending: "list[weakref.WeakMethod[Callable[[], object]]]" = []
+from layerboard.notices import say
+
+# Whether that work has begun. What is logged from then on cannot wait for a later flush.
+exiting = False
+
+_pending: "dict[int, weakref.WeakMethod[Callable[[], object]]]" = {}
+_numbers = itertools.count()
 _hooked_pid: int | None = None
 
 
 def at_exit(method: Callable[[], object]) -> None:
     """Call a bound method when this process exits, unless its object has died by then."""
-    global _hooked_pid
     if _hooked_pid != os.getpid():
-        _hooked_pid = os.getpid()
-        _pending.clear()  # a forked child must not finish its parent's work
+        _adopt_process()
+    number, pending = next(_numbers), _pending
+    pending[number] = weakref.WeakMethod(method, lambda _: pending.pop(number, None))
+    if not exiting:
+        # Registered anew, to run before the exit handlers of what `method` may depend on.
+        atexit.unregister(_finish)
         atexit.register(_finish)
-        if "multiprocessing.util" in sys.modules:
-            # multiprocessing ends its children without running atexit.
-            sys.modules["multiprocessing.util"].Finalize(None, _finish, exitpriority=0)
-    _pending[:] = [
-        *(entry for entry in _pending if entry() is not None),
-        weakref.WeakMethod(method),
-    ]
+
+
+def _adopt_process() -> None:
+    global _hooked_pid, exiting
+    _hooked_pid, exiting = os.getpid(), False
+    _pending.clear()  # a forked child must not finish its parent's work
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        # multiprocessing ends its children without running atexit.
+        Finalize(None, _finish, exitpriority=0)
 
 
 def _finish() -> None:
-    while _pending and _hooked_pid == os.getpid():
-        if (method := _pending.pop()()) is not None:
+    global exiting
+    if _hooked_pid != os.getpid():
+        return
+    exiting = True
+    while _pending:
+        if (method := _pending.popitem()[1]()) is not None:
             try:
                 method()
-            except Exception:
-                traceback.print_exc()
+            except Exception as error:
+                say(f"could not finish the log at exit ({type(error).__name__}: {error})")

@@ -1,12 +1,15 @@
 """How layerboard speaks to the user, and how it keeps its own failures away from training."""
 
 import contextlib
+import re
 import sys
 import warnings
-from collections.abc import Iterator
-from types import TracebackType
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType, TracebackType
 
 STRICT_HINT = "Pass strict=True to see the traceback."
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class LayerboardWarning(UserWarning):
@@ -15,28 +18,46 @@ class LayerboardWarning(UserWarning):
 
 def say(message: str) -> None:
     """Print one line to stderr, whatever its encoding, and even if it is closed."""
-    line = f"layerboard: {message}".encode(errors="backslashreplace").decode()
     with contextlib.suppress(OSError, ValueError):
-        print(line, file=sys.stderr, flush=True)
+        print(_line(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"layerboard: {message}", LayerboardWarning, stacklevel=2)
+    """Warn at the line that called into layerboard.
+
+    Python's record of warnings given is left out, or a notebook's second run would get none.
+    """
+    frame = sys._getframe()
+    while frame.f_back and _module_of(frame).partition(".")[0] == "layerboard":
+        frame = frame.f_back
+    place = frame.f_code.co_filename, frame.f_lineno or 0, _module_of(frame)
+    warnings.warn_explicit(_line(message), LayerboardWarning, *place)
 
 
 @contextlib.contextmanager
-def needs(extra: str, *packages: str) -> Iterator[None]:
-    """Turn a failed import of one of `packages` into the command that installs it."""
+def needs(extra: str, *packages: str, also: str | None = None) -> Iterator[None]:
+    """Turn a failed import of one of `packages` into the command that installs it, and `also`."""
     try:
         yield
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in packages:
             raise
+        more = f" {also}" if also else ""
         raise ModuleNotFoundError(
             f"This part of layerboard needs {error.name}, which is not installed. Run "
-            f'`pip install ".[{extra}]"` in a clone of layerboard, or `pip install {packages[0]}`.',
+            f'`pip install ".[{extra}]"{more}` in a clone of layerboard, or '
+            f"`pip install {packages[0]}{more}`.",
             name=error.name,
         ) from error
+
+
+def _line(message: str) -> str:
+    """Names are the user's text: they must not drive the terminal, or fail to encode."""
+    return "layerboard: " + _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], message)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 class Notices:
@@ -64,12 +85,36 @@ class Notices:
         """Report that we could not do `action`: raise if strict, and otherwise warn once."""
         if self.strict:
             raise error
+        if action in self._given:
+            return
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
         self.warn(f"could not {action} ({cause}). Training goes on. {remedy}", key=action)
 
     def guard(self, action: str, remedy: str = STRICT_HINT) -> "Guard":
         """A reusable context in which any exception is a failure to do `action`."""
         return Guard(self, action, remedy)
+
+
+class Mailbox:
+    """Notices from a background thread, held until the user's thread can be given them."""
+
+    def __init__(self, notices: Notices) -> None:
+        self.notices = notices
+        self._held: dict[str, Callable[[], None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def warn(self, message: str) -> None:
+        self._held[message] = partial(self.notices.warn, message)
+
+    def fail(self, action: str, error: Exception, remedy: str) -> None:
+        self._held.setdefault(action, partial(self.notices.fail, action, error, remedy))
+
+    def deliver(self) -> None:
+        for key in list(self._held):
+            if give := self._held.pop(key, None):
+                give()
 
 
 class Guard:

@@ -1,7 +1,9 @@
 """Taking numbers and arrays from any framework, without importing one."""
 
 import importlib
+import numbers
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from layerboard.stats import host
 from layerboard.stats.reading import Array, Reading
 
 _DEVICE_MODULES = {"torch": "torch", "tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
+_NUMBERS = (float, int, np.floating, np.integer, numbers.Real)
 
 
 def as_step(value: Any, name: str) -> int:
@@ -27,7 +30,7 @@ def as_step(value: Any, name: str) -> int:
 
 
 def as_number(value: Any, name: str) -> float:
-    if isinstance(value, float | int):
+    if isinstance(value, _NUMBERS):
         return float(value)
     array = as_array(value, name)
     if array.size != 1:
@@ -39,33 +42,42 @@ def as_number(value: Any, name: str) -> float:
 
 
 def as_array(value: Any, name: str) -> Array:
-    value = _unwrapped(value)
-    if device := _device_module(value):
-        value = device.to_numpy(value)
-    elif isinstance(value, list | tuple) and value and _device_module(_unwrapped(value[0])):
-        value = [as_array(each, name) for each in value]
-    elif isinstance(value, np.ma.MaskedArray):
-        value = value.compressed()
     try:
-        array = np.asarray(value)
+        array = np.asarray(_on_host(value))
         host.dtype_name(array.dtype)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name!r} needs real numbers in a rectangular array, list or tensor, and got "
-            f"{type(value).__name__} ({error})"
-        ) from error
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _not_numbers(value, name, error) from error
     return array
 
 
 def measure_any(value: Any, name: str) -> Reading:
     """Measure a tensor where it lies."""
     value = _unwrapped(value)
-    if not (device := _device_module(value)):
+    if not (device := _device_module(type(value))):
         return host.measure(as_array(value, name))
     meter = device.Meter()
-    reading: Reading = meter.measure(value)
+    try:
+        reading: Reading = meter.measure(value)
+    except (TypeError, NotImplementedError) as error:
+        raise _not_numbers(value, name, error) from error
     meter.collect()
     return reading
+
+
+def _on_host(value: Any) -> Any:
+    value = _unwrapped(value)
+    if device := _device_module(type(value)):
+        return device.to_numpy(value)
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {float, int}:
+        return [_on_host(each) for each in value]
+    return value.compressed() if hasattr(value, "compressed") else value  # a masked array
+
+
+def _not_numbers(value: object, name: str, error: Exception) -> TypeError:
+    return TypeError(
+        f"{name!r} needs real numbers in a rectangular array, list or tensor, and got "
+        f"{type(value).__name__} ({error})"
+    )
 
 
 def _unwrapped(value: Any) -> Any:
@@ -73,9 +85,10 @@ def _unwrapped(value: Any) -> Any:
     return getattr(value, "value", value) if type(value).__module__.startswith("keras.") else value
 
 
-def _device_module(value: object) -> Any:
-    """The module of `layerboard.devices` for this value, whose library is therefore loaded."""
-    for base in type(value).__mro__:
+@lru_cache(maxsize=256)
+def _device_module(kind: type) -> Any:
+    """The module of `layerboard.devices` for this type, whose library is therefore loaded."""
+    for base in kind.__mro__:
         if library := _DEVICE_MODULES.get(base.__module__.partition(".")[0]):
             return importlib.import_module(f"layerboard.devices.{library}")
     return None

@@ -1,96 +1,126 @@
-"""Event files in a folder: finding them, naming a new one, and appending to it."""
+"""Finding and opening event files, on a disk or behind a URL."""
 
+import contextlib
 import os
 import re
-import socket
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import BinaryIO
 
-from layerboard.events import summaries
-from layerboard.events.records import frame
+from layerboard.events import remote
 
-_PREFIX = "events.out.tfevents."
-_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_MARK = "tfevents"
+
+
+def is_remote(path: str) -> bool:
+    return remote.protocol_of(path) is not None
+
+
+def normalized(path: str) -> str:
+    """A local path with `~` expanded, or a URL whose driver is installed."""
+    # pathlib turns "s3://bucket" into "s3:/bucket".
+    path = re.sub(r"^(s3|gs):/(?!/)", r"\1://", path).removeprefix("file://")
+    if not is_remote(path):
+        return os.path.expanduser(path)
+    scheme, _, rest = path.partition("://")
+    if not rest.strip("/"):
+        raise ValueError(f"{path} names no bucket. Pass a folder such as {scheme}://bucket/run.")
+    remote.check_driver(path)
+    return path.rstrip("/")
 
 
 def checked_folder(logdir: object) -> str:
-    """An absolute path, so that a later change of directory cannot move the run."""
+    """A URL or an absolute path, so that a later change of directory cannot move the run."""
     path = os.fspath(logdir) if isinstance(logdir, str | os.PathLike) else None
     if not isinstance(path, str):
         raise TypeError(f"logdir must be a str or a path, such as 'logs/run', not {logdir!r}")
     if not path or "\0" in path:
         raise ValueError(f"logdir must name a folder, such as 'logs/run', not {path!r}")
-    path = os.path.abspath(os.path.expanduser(path))
+    path = normalized(path)
+    try:
+        path.encode() if is_remote(path) else os.fsencode(path)
+    except UnicodeError:
+        raise ValueError(f"logdir {path!r} is not valid Unicode. Give it another name.") from None
+    if is_remote(path):
+        return path
     if os.path.isfile(path):
         raise ValueError(f"logdir {path!r} is a file. Pass a folder, which need not exist yet.")
-    return path
+    return os.path.abspath(path)
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if is_remote(folder) else os.path.join(folder, name)
+
+
+def subfolders(folder: str) -> list[str]:
+    """The names of the folders directly in `folder`."""
+    return [name for name, size in _entries(folder).items() if size is None]
 
 
 def event_files(folder: str) -> list[str]:
     """The event files directly in `folder`, in the order in which TensorBoard loads them."""
-    try:
-        names = sorted(name for name in os.listdir(folder) if "tfevents" in name)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    paths = (os.path.join(folder, name) for name in names)
-    return [path for path in paths if not os.path.isdir(path)]
+    return list(_event_sizes(folder))
+
+
+def run_files(path: str) -> dict[str, int]:
+    """The size of each file of a run, which is a folder or one event file."""
+    sizes = _event_sizes(path)
+    if not sizes and _MARK in os.path.basename(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if is_remote(path):
+                size = remote.size_of(path)
+            else:
+                size = os.path.getsize(path) if os.path.isfile(path) else None
+            return {} if size is None else {path: size}
+    return sizes
 
 
 def run_folders(root: str) -> list[str]:
-    """Every folder at or under `root` that holds events."""
-    return sorted(
-        folder for folder, _, names in os.walk(root) if any("tfevents" in name for name in names)
-    )
+    """Every folder at or under `root` that holds events, with `run_2` before `run_10`."""
+    if is_remote(root):
+        split = (url.rpartition("/") for url in remote.files_under(root) if url != root)
+        folders = {folder for folder, _, name in split if _MARK in name}
+    else:
+        folders = set(_local_run_folders(root))
+    return sorted(folders, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
 
 
-class EventFile:
-    """A run's live file. It is open only during a write, so it holds no descriptor."""
+def open_file(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
+    return remote.opened(path) if is_remote(path) else open(path, "rb")
 
-    def __init__(self, folder: str, resume_at: int | None = None) -> None:
-        self.folder = folder
-        self.path: str | None = None
-        self._started = False
-        self._resume_marks = [] if resume_at is None else summaries.resume_marks(resume_at)
 
-    def is_gone(self) -> bool:
-        return self.path is not None and not os.path.exists(self.path)
+def _event_sizes(folder: str) -> dict[str, int]:
+    return {
+        join(folder, name): size
+        for name, size in sorted(_entries(folder).items())
+        if _MARK in name and size is not None
+    }
 
-    def leave(self) -> None:
-        """Go on in a new file."""
-        self.path, self._started = None, False
 
-    def append(self, payloads: Sequence[bytes]) -> None:
-        if self.path is None:
-            self.path = self._create()
-        if not self._started:
-            payloads = [summaries.file_version(), *self._resume_marks, *payloads]
-        descriptor = os.open(self.path, _APPEND)
-        data = rest = memoryview(b"".join(map(frame, payloads)))
-        try:
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
-        except OSError:
-            # TensorBoard reads nothing past a torn record, so this file must end there.
-            if len(rest) < len(data):
-                self.leave()
-            raise
-        finally:
-            os.close(descriptor)
-        self._started, self._resume_marks = True, []
+def _entries(folder: str) -> dict[str, int | None]:
+    """The sizes of files by name, and None for folders. A pipe is neither: opening one blocks."""
+    found: dict[str, int | None] = {}
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if is_remote(folder):
+            return remote.entries(folder)
+        for entry in list(os.scandir(folder)):
+            with contextlib.suppress(OSError):  # removed meanwhile, or a loop of links
+                if entry.is_dir():
+                    found[entry.name] = None
+                elif _MARK in entry.name and entry.is_file():
+                    found[entry.name] = os.path.getsize(entry.path)
+    return found
 
-    def _create(self) -> str:
-        os.makedirs(self.folder, exist_ok=True)
-        # TensorBoard follows the file that sorts last, even if another machine's clock ran ahead.
-        stamps = (
-            re.search(r"tfevents\.(\d{10})\.[^/\\]*$", each) for each in event_files(self.folder)
-        )
-        seconds = max([int(time.time()), *(int(stamp[1]) + 1 for stamp in stamps if stamp)])
-        host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
-        while True:
-            path = os.path.join(self.folder, f"{_PREFIX}{seconds:010d}.{host}.{os.getpid()}")
-            try:
-                os.close(os.open(path, _APPEND | os.O_CREAT | os.O_EXCL, 0o666))
-            except FileExistsError:
-                seconds += 1
-            else:
-                return path
+
+def _local_run_folders(root: str) -> Iterator[str]:
+    """Links are followed, as in TensorBoard, but a run that has its own path is known by that."""
+    seen: set[str] = set()
+    roots = [root]
+    for top in roots:
+        for folder, inside, names in os.walk(top):
+            if (real := os.path.realpath(folder)) in seen:
+                inside.clear()
+                continue
+            seen.add(real)
+            roots += filter(os.path.islink, (os.path.join(folder, name) for name in sorted(inside)))
+            if any(_MARK in name and os.path.isfile(os.path.join(folder, name)) for name in names):
+                yield folder

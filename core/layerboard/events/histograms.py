@@ -1,5 +1,6 @@
 """Histograms as TensorBoard stores them: a `[k, 3]` tensor of left edge, right edge and count."""
 
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from layerboard.events import messages, summaries
-from layerboard.events.messages import Event, Value, field_header, utf8
+from layerboard.events.messages import Columns, Event, Value, field_header, text_of, utf8
 from layerboard.stats.reading import BUCKETS, Array, edges, finite_count
 
 # Starts the event that holds a sample's histograms, so a reader can pass over it unparsed.
@@ -17,6 +18,37 @@ _VALUE_FIELD, _TENSOR_FIELD, _CONTENT_FIELD = 1, 8, 4
 _PLAIN_BUCKET_BYTES = 12
 # The wall time with its field number, and the step's field number.
 _BYTES_BEFORE_STEP = 10
+
+
+class Batch:
+    """The histograms of one sampled step, left packed until one is asked for."""
+
+    def __init__(self, payload: bytes) -> None:
+        columns = Columns.FromString(payload).summary.value
+        contents, types = columns.tensor.tensor_content[:], np.array(columns.tensor.dtype[:])
+        # One object for all the batches that have these tags.
+        self.tags = _decoded(tuple(columns.tag[:]))
+        if not len(self.tags) == len(contents) == len(types):
+            raise ValueError("its histograms do not match their tags")
+        sizes = np.fromiter(map(len, contents), np.int64, len(contents))
+        self._wide = types == messages.FLOAT64
+        unknown = ~self._wide & (types != messages.FLOAT32)
+        if unknown.any() or (sizes % (_PLAIN_BUCKET_BYTES << self._wide.astype(int))).any():
+            raise ValueError("it holds a tensor that is no histogram")
+        self._starts = np.concatenate([[0], sizes.cumsum()]).astype(np.uint32)
+        self._data = b"".join(contents)
+
+    def buckets(self, row: int) -> Array:
+        content = self._data[self._starts[row] : self._starts[row + 1]]
+        return widened(content, "<f8" if self._wide[row] else "<f4").reshape(-1, 3)
+
+    def get(self, tag: str) -> Array | None:
+        return self.buckets(self.tags.index(tag)) if tag in self.tags else None
+
+
+def widened(content: bytes, dtype: str) -> Array:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return np.frombuffer(content, dtype).astype(np.float64)
 
 
 def sample_event(step: int, wall_time: float, tags: Sequence[str], rows: Array) -> bytes:
@@ -60,15 +92,52 @@ def encode(tag: str, triples: Array) -> bytes:
     return _prefix(tag, len(triples), triples.itemsize) + triples.tobytes()
 
 
+def of_row(row: Array) -> Array:
+    """The triples of one measured row."""
+    triples, first, last = _triples(row)
+    return triples[0, first[0] : last[0] if finite_count(row)[0] else 0]
+
+
+def with_bins(values: Array, bins: Any) -> Array:
+    """The triples of a number of even buckets, or of edges, stretched to hold every value."""
+    finite = values[np.isfinite(values)].astype(np.float64)
+    chosen = np.asarray(bins)
+    is_count = chosen.ndim == 0 and chosen.dtype.kind in "iu" and chosen > 0
+    is_edges = chosen.ndim == 1 and chosen.dtype.kind in "iuf" and len(chosen) > 1
+    if not (is_count or (is_edges and (chosen[:-1] < chosen[1:]).all())):
+        raise ValueError(f"bins must be a number of buckets or two or more rising edges: {bins!r}")
+    if not finite.size:
+        return np.zeros((0, 3))
+    low, high = finite.min(), finite.max()
+    if is_count:  # in halves, or a wide range would overflow
+        bounds = 2 * np.linspace(low / 2, high / 2, (int(chosen) if low < high else 1) + 1)
+    else:
+        bounds = chosen.astype(np.float64)
+    # An infinite edge would blank TensorBoard's chart.
+    bounds[0] = min(low, bounds[0] if np.isfinite(bounds[0]) else bounds[1])
+    bounds[-1] = max(high, bounds[-1] if np.isfinite(bounds[-1]) else bounds[-2])
+    return np.stack([bounds[:-1], bounds[1:], np.histogram(finite, bounds)[0]], axis=1)
+
+
+def joined(triples: Array, most: int) -> Array:
+    """Neighbouring buckets joined, until there are no more than `most`."""
+    if len(triples) <= most:
+        return triples
+    starts = np.arange(most) * len(triples) // most
+    lasts = np.append(starts[1:], len(triples)) - 1
+    counts = np.add.reduceat(triples[:, 2], starts)
+    return np.stack([triples[starts, 0], triples[lasts, 1], counts], axis=1)
+
+
 def from_legacy(histogram: Any) -> Array:
     """The triples of a `HistogramProto`, which has right edges only, and often empty ends."""
-    counts, limits = np.array(histogram.bucket), np.array(histogram.bucket_limit)
+    counts, limits = np.array(histogram.bucket[:]), np.array(histogram.bucket_limit[:])
     filled = np.flatnonzero(counts)
     if len(counts) != len(limits) or not len(filled):
         return np.zeros((0, 3))
     inner = limits[filled[0] : filled[-1]]
-    left, right = [histogram.min, *inner], [*inner, histogram.max]
-    return np.stack([left, right, counts[filled[0] : filled[-1] + 1]], axis=1)
+    bounds = np.concatenate([[histogram.min], inner, [histogram.max]])
+    return np.stack([bounds[:-1], bounds[1:], counts[filled[0] : filled[-1] + 1]], axis=1)
 
 
 def _triples(rows: Array) -> tuple[Array, Array, Array]:
@@ -85,6 +154,11 @@ def _triples(rows: Array) -> tuple[Array, Array, Array]:
     constant = rows["min"] == rows["max"]
     counts[constant, 1], last[constant] = finite_count(rows)[constant], 2
     return triples, first, last
+
+
+@lru_cache(maxsize=8)
+def _decoded(tags: tuple[bytes, ...]) -> tuple[str, ...]:
+    return tuple(sys.intern(text_of(tag)) for tag in tags)
 
 
 @lru_cache(maxsize=1 << 16)

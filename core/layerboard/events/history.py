@@ -1,7 +1,7 @@
 """Following a run's event files, whoever wrote them, and keeping what is still current in them."""
 
+import contextlib
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
@@ -9,9 +9,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from layerboard.events import histograms, messages, records, table
-from layerboard.events.files import event_files
-from layerboard.events.messages import Event, HParamsData
+from layerboard.events import files, histograms, messages, records, table
+from layerboard.events.histograms import SAMPLE_MARK, Batch
+from layerboard.events.live import stem_of
+from layerboard.events.messages import Event, HParamsData, text_of
 from layerboard.events.summaries import HPARAMS_TAG, HParam
 from layerboard.events.table import Model, Table
 from layerboard.stats.reading import Array
@@ -24,16 +25,7 @@ _TENSOR_TYPES = {
     9: ("<i8", "int64_val"),
     19: ("<f2", "half_val"),
 }
-_MOST_FILLED_IN = 1 << 16
-_MALFORMED = (
-    DecodeError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    zlib.error,
-    RecursionError,
-)
+_MOST_FILLED_IN = 1 << 12
 
 
 class Point(NamedTuple):
@@ -46,8 +38,8 @@ class Point(NamedTuple):
 class History:
     """The contents of a run folder, or of one event file. `update` reads what is new.
 
-    With `with_histograms` off, the histograms of sampled steps, which are most of the bytes, are
-    not parsed; `histogram_records` says where they are.
+    The histograms of sampled steps are most of the bytes. With `with_histograms` they are kept in
+    `batches`. Otherwise they are passed over, and `sample_histograms` fetches one step's.
     """
 
     def __init__(self, path: str, with_histograms: bool = True) -> None:
@@ -59,19 +51,31 @@ class History:
         self.model = Model()
         self.hparams: dict[str, HParam] = {}
         self.scalars: dict[str, list[Point]] = defaultdict(list)
+        # Those that were logged one by one.
         self.histograms: dict[str, list[Point]] = defaultdict(list)
+        self.batches: list[Point] = []
         # Each value is the offset of a record in the point's file.
         self.histogram_records: list[Point] = []
-        self.damage: list[str] = []
-        self._unfinished: dict[str, str] = {}
         self._tables: dict[str, list[Point]] = defaultdict(list)
+        self._lone_rows: dict[str, list[Point]] = defaultdict(list)
+        self._highest_step = -math.inf
+        self._damage: list[str] = []
+        # What is wrong at the end of each file. It is read again if the file grows.
+        self._endings: dict[str, records.Gap] = {}
         self._offsets: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         # A writer may give a tag's metadata with its first value only.
         self._plugins: dict[str, tuple[str, bytes]] = {}
 
     @property
+    def damage(self) -> list[str]:
+        """What was skipped, but for a last record that a live writer may yet finish."""
+        endings = self._endings.items()
+        return self._damage + [_note(path, gap) for path, gap in endings if not gap.unfinished]
+
+    @property
     def skipped(self) -> list[str]:
-        return [*self.damage, *self._unfinished.values()]
+        return self._damage + [_note(path, gap) for path, gap in self._endings.items()]
 
     @property
     def samples(self) -> list[Table]:
@@ -82,59 +86,72 @@ class History:
     @property
     def lone_rows(self) -> list[Table]:
         """The statistics that came with single histograms."""
-        sampled = (table.TABLE_TAG, table.FINAL_TAG)
-        return [
-            p.value for tag, points in self._tables.items() if tag not in sampled for p in points
-        ]
+        return [point.value for points in self._lone_rows.values() for point in points]
 
     def update(self, progress: Callable[[int], None] | None = None) -> bool:
         """Read on, telling `progress` of the bytes read. Returns whether anything changed."""
-        files = event_files(self.path) or [self.path]
+        sizes = files.run_files(self.path)
         before = dict(self._offsets)
-        if not before.keys() <= set(files):
+        rewritten = any(sizes.get(path, -1) < offset for path, offset in before.items())
+        if rewritten:
             self._reset()
-        for path in files:
-            try:
-                with open(path, "rb") as file:
-                    self._read_file(path, file, progress)
-            except (FileNotFoundError, IsADirectoryError):
+        for path, size in sizes.items():
+            if size == self._sizes.get(path):
                 continue
-        return self._offsets != before
+            self._endings.pop(path, None)
+            start = self._offsets.setdefault(path, 0)
+            try:
+                with files.open_file(path) as file:
+                    self._read_file(path, file, start, progress)
+                self._sizes[path] = size
+            except OSError as error:
+                reason = f"the file could not be read ({error})"
+                self._endings[path] = records.Gap(self._offsets[path], size, reason)
+        return rewritten or self._offsets != before
 
-    def _read_file(self, path: str, file: BinaryIO, progress: Callable[[int], None] | None) -> None:
-        self._unfinished.pop(path, None)
-        for found in records.scan(file, self._offsets.setdefault(path, 0)):
+    def sample_histograms(self, point: Point) -> Batch:
+        """The histograms at one of `histogram_records`."""
+        with files.open_file(point.file) as file:
+            found = next(records.scan(file, point.value), None)
+        if isinstance(found, records.Record):
+            with contextlib.suppress(DecodeError):
+                return Batch(found.payload)
+        raise ValueError(f"{point.file}: the record at byte {point.value:,} is damaged")
+
+    def _read_file(
+        self, path: str, file: BinaryIO, start: int, progress: Callable[[int], None] | None
+    ) -> None:
+        for found in records.scan(file, start, None if self._with_histograms else SAMPLE_MARK):
+            if gap := self._endings.pop(path, None):
+                self._damage.append(_note(path, gap))
+                self._offsets[path] = gap.end
             if isinstance(found, records.Gap):
-                note = f"{path}: skipped bytes {found.start:,} to {found.end:,}: {found.reason}"
-                if found.unfinished:
-                    self._unfinished[path] = note
-                    break
-                self.damage.append(note)
+                self._endings[path] = found
             else:
                 try:
                     self._read_event(path, found)
-                except _MALFORMED as error:
-                    self.damage.append(
-                        f"{path}: skipped the record at byte {found.start:,}: {error}"
-                    )
-            self._offsets[path] = found.end
+                except Exception as error:  # a record can be malformed in any way
+                    where = f"{path}: skipped the record at byte {found.start:,}"
+                    self._damage.append(f"{where}: {error}")
+                self._offsets[path] = found.end
             if progress:
                 progress(found.end - found.start)
 
     def _read_event(self, path: str, record: records.Record) -> None:
-        if record.payload.startswith(histograms.SAMPLE_MARK):
+        if record.payload.startswith(SAMPLE_MARK):
             step, wall_time = histograms.time_of_sample(record.payload)
-            self.histogram_records.append(Point(step, wall_time, record.start, path))
-            if not self._with_histograms:
-                return
+            if self._with_histograms:
+                self._append(self.batches, Point(step, wall_time, Batch(record.payload), path))
+            self._append(self.histogram_records, Point(step, wall_time, record.start, path))
+            return
         event = Event.FromString(record.payload)
         step, wall_time = event.step, event.wall_time
-        if event.session_log.status == messages.SESSION_START:
+        if event.HasField("session_log") and event.session_log.status == messages.SESSION_START:
             self._abandon_from(step)
         for value in event.summary.value:
-            tag = value.tag.decode(errors="backslashreplace")
+            tag = text_of(value.tag)
             if decoded := self._decode(tag, value, step, wall_time):
-                _append(decoded[0][tag], Point(step, wall_time, decoded[1], path))
+                self._append(decoded[0][tag], Point(step, wall_time, decoded[1], path))
 
     def _decode(
         self, tag: str, value: Any, step: int, wall_time: float
@@ -155,17 +172,30 @@ class History:
         if plugin == table.PLUGIN:
             decoded = table.decode(tag, content, value.tensor.string_val, step, wall_time)
             if isinstance(decoded, Table):
-                return self._tables, decoded
+                return self._lone_rows if content.endswith(b":row") else self._tables, decoded
             self.model = decoded
         elif tag == HPARAMS_TAG:
             for entry in HParamsData.FromString(content).session_start_info.hparams:
                 self.hparams.update((entry.key, each) for _, each in entry.value.ListFields())
         return None
 
+    def _append(self, points: list[Point], point: Point) -> None:
+        # A restart that left no mark: as in TensorBoard, the newer writer takes over from its step.
+        last = points[-1] if points else None
+        if last and last.step >= point.step and stem_of(last.file) != stem_of(point.file):
+            _cut(points, point.step)
+        points.append(point)
+        if point.step > self._highest_step:
+            self._highest_step = point.step
+
     def _abandon_from(self, step: int) -> None:
-        collections = (self.scalars, self.histograms, self._tables)
-        for points in (self.histogram_records, *(p for each in collections for p in each.values())):
-            points[:] = [point for point in points if point.step < step]
+        if step > self._highest_step:
+            return
+        self._highest_step = step - 1
+        by_tag = (self.scalars, self.histograms, self._tables, self._lone_rows)
+        series = (points for collection in by_tag for points in collection.values())
+        for points in (self.batches, self.histogram_records, *series):
+            _cut(points, step)
 
 
 def numbers_in(tensor: Any) -> Array:
@@ -174,9 +204,8 @@ def numbers_in(tensor: Any) -> Array:
         raise ValueError(f"it holds a tensor of unknown type {tensor.dtype}")
     dtype, field = _TENSOR_TYPES[tensor.dtype]
     if content := tensor.tensor_content:
-        with np.errstate(invalid="ignore"):
-            return np.frombuffer(content, dtype).astype(np.float64)
-    listed = np.array(getattr(tensor, field))
+        return histograms.widened(content, dtype)
+    listed = np.array(getattr(tensor, field)[:])
     if field == "half_val":
         listed = listed.astype("<u2").view(dtype)
     # A list may stop early: its last value, or else zero, fills the rest.
@@ -186,8 +215,9 @@ def numbers_in(tensor: Any) -> Array:
     return np.append(listed, np.full(missing, listed[-1] if len(listed) else 0)).astype(np.float64)
 
 
-def _append(points: list[Point], point: Point) -> None:
-    # A restart that left no mark: as in TensorBoard, the newer file takes over from its step.
-    if points and points[-1].file != point.file and points[-1].step >= point.step:
-        points[:] = [each for each in points if each.step < point.step]
-    points.append(point)
+def _cut(points: list[Point], step: int) -> None:
+    points[:] = [point for point in points if point.step < step]
+
+
+def _note(path: str, gap: records.Gap) -> str:
+    return f"{path}: skipped bytes {gap.start:,} to {gap.end:,}: {gap.reason}"

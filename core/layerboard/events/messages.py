@@ -36,6 +36,12 @@ _SCHEMA = {
     "SessionStart": "HParam[] hparams 1, double start_time_secs 5",
     "HParam": "string key 1, HParamValue value 2",
     "HParamValue": "double number_value 2, string string_value 3, bool bool_value 4",
+    # An event again. Protobuf merges the repeats of a field that is declared single, so these
+    # turn a summary's many values into three lists, with no Python code per value.
+    "Columns": "SummaryColumns summary 5",
+    "SummaryColumns": "ValueColumns value 1",
+    "ValueColumns": "bytes[] tag 1, TensorColumns tensor 8",
+    "TensorColumns": "int32[] dtype 1, bytes[] tensor_content 4",
 }
 
 FLOAT32, FLOAT64, STRING = 1, 2, 7
@@ -72,6 +78,7 @@ def _message(name: str) -> Any:
 Event = _message("Event")
 Summary = _message("Summary")
 Value = _message("Value")
+Columns = _message("Columns")
 Graph = _message("Graph")
 HParamsData = _message("HParamsData")
 
@@ -79,6 +86,10 @@ HParamsData = _message("HParamsData")
 def utf8(text: str) -> bytes:
     """Valid UTF-8, whatever the text: one tag that is not stops TensorBoard loading every run."""
     return text.encode(errors="backslashreplace")
+
+
+def text_of(stored: bytes) -> str:
+    return stored.decode(errors="backslashreplace")
 
 
 def valid(text: str) -> str:

@@ -9,6 +9,7 @@ import io
 import re
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
 from google_crc32c import value as crc32c
@@ -18,6 +19,7 @@ LONGEST_RECORD = 256 << 20
 _HEADER = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
+_SKIMMED_BYTES = 64
 _SEARCH_WINDOW = 1 << 16
 # A plausible header: a length that is not zero and fits in 32 bits.
 _CANDIDATE = re.compile(rb"(?=(?!\0{4}).{4}\0{4}.{4})", re.DOTALL)
@@ -44,20 +46,24 @@ def masked_crc(data: bytes) -> int:
 
 
 def frame(payload: bytes) -> bytes:
-    header = _HEADER.pack(len(payload), masked_crc(_LENGTH.pack(len(payload))))
-    return b"".join((header, payload, _CHECKSUM.pack(masked_crc(payload))))
+    if len(payload) > LONGEST_RECORD:
+        raise ValueError(f"it has {len(payload):,} bytes, over the limit of {LONGEST_RECORD:,}")
+    return b"".join((_header(len(payload)), payload, _CHECKSUM.pack(masked_crc(payload))))
 
 
-def scan(file: BinaryIO, start: int = 0) -> Iterator[Record | Gap]:
-    """Every record from `start` on, and the gaps between them."""
+def scan(file: BinaryIO, start: int = 0, skim: bytes | None = None) -> Iterator[Record | Gap]:
+    """Every record from `start` on, and the gaps between them.
+
+    Of a payload that begins with `skim`, only the first bytes are read, and they are not checked.
+    """
     size = file.seek(0, io.SEEK_END)
     while start < size:
-        found = _read(file, start, size)
+        found = _read(file, start, size, skim)
         yield found
         start = found.end
 
 
-def _read(file: BinaryIO, start: int, size: int) -> Record | Gap:
+def _read(file: BinaryIO, start: int, size: int, skim: bytes | None) -> Record | Gap:
     file.seek(start)
     header = file.read(_HEADER.size)
     if len(header) < _HEADER.size:
@@ -69,13 +75,24 @@ def _read(file: BinaryIO, start: int, size: int) -> Record | Gap:
         reason = f"a record claims {length:,} bytes, over the limit of {LONGEST_RECORD:,}"
         return Gap(start, _next_header(file, start + 1, size), reason)
     end = start + _HEADER.size + length + _CHECKSUM.size
-    if end > size:
-        return Gap(start, size, "a record is cut off", unfinished=True)
-    payload = file.read(length)
-    if file.read(_CHECKSUM.size) == _CHECKSUM.pack(masked_crc(payload)):
-        return Record(start, end, payload)
+    if end <= size:
+        if skim and length > _SKIMMED_BYTES:
+            if (head := file.read(_SKIMMED_BYTES)).startswith(skim):
+                return Record(start, end, head)
+            file.seek(start + _HEADER.size)
+        payload = file.read(length)
+        if file.read(_CHECKSUM.size) == _CHECKSUM.pack(masked_crc(payload)):
+            return Record(start, end, payload)
     # The length cannot be trusted either: the record may be cut off, with others after it.
-    return Gap(start, _next_header(file, start + _HEADER.size, size), "a record is corrupt")
+    resume = _next_header(file, start + _HEADER.size, size)
+    if end > size:
+        return Gap(start, resume, "a record is cut off", unfinished=resume == size)
+    return Gap(start, resume, "a record is corrupt")
+
+
+@lru_cache(maxsize=256)
+def _header(length: int) -> bytes:
+    return _HEADER.pack(length, masked_crc(_LENGTH.pack(length)))
 
 
 def _length_in(header: bytes) -> int | None:

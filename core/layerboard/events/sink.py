@@ -1,179 +1,152 @@
 """The queue between training and the disk.
 
-Events keep their order, and reach the file within a second. They are encoded and written on a
-thread that exists only while there is work. A failure there is reported by the next call. The queue
-is bounded: a caller waits for a disk that is slow, but not for one that has stalled, and what is
-dropped then is counted.
+Entries keep their order, and reach the file within about a second. They are encoded and written on
+another thread, whose failures the next call reports. The queue is bounded: a caller waits for a
+disk that is slow, but not for one that has stalled, and what is dropped then is counted.
 """
 
 import os
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from layerboard import lifetime
-from layerboard.events.files import EventFile
-from layerboard.notices import Notices
+from layerboard.events.live import LiveFile
+from layerboard.events.records import frame
+from layerboard.events.worker import Worker
+from layerboard.notices import Mailbox
 
 WRITE_EVERY_SECONDS = 1.0
 STALLED_AFTER_SECONDS = 10.0
-MOST_QUEUED_BYTES = 32 << 20
+MOST_QUEUED_BYTES = 16 << 20
 # What a queued job costs in memory beside its data.
-_JOB_BYTES = 500
-_IDLE_ROUNDS = 3
+_JOB_BYTES = 700
 
-# Returns serialized events.
+# Returns the serialized events of one entry.
 Job = Callable[[], Sequence[bytes]]
 
 
 class Sink:
-    def __init__(self, file: EventFile, notices: Notices) -> None:
+    def __init__(self, file: LiveFile, mailbox: Mailbox) -> None:
         self.dropped = 0
-        self._file = file
-        self._notices = notices
+        self._file, self._mailbox = file, mailbox
         self._pid = os.getpid()
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._jobs: list[Job] = []
-        self._queued_bytes = 0
-        self._accepted = self._finished = self._dropped_reported = 0
-        self._hurry = False
-        self._busy_since: float | None = None
-        self._reports: dict[str, Callable[[], None]] = {}
-        # What a run needs once, such as its layers: written again if it is lost.
+        self._worker = Worker(self._write_queued, lambda: WRITE_EVERY_SECONDS)
+        self._jobs: deque[Job] = deque()
+        self._queued_bytes = self._in_hand = self._dropped_reported = 0
+        self._counting = threading.RLock()
+        # What a run needs once, such as its layers, and which of those the folder lacks.
         self._essentials: dict[str, Job] = {}
-        self._essentials_lost = False
+        self._lost: set[Job] = set()
         self._write([])  # at once, so that the file claims its folder
-        lifetime.at_exit(self.flush)
-        self._report()
+        file.publish(last=False)
+        lifetime.at_exit(self.close)
+        mailbox.deliver()
 
     def put(self, job: Job, size: int = 0, essential: str | None = None) -> None:
-        """Queue a job that holds about `size` bytes."""
-        if self._in_forked_child():
-            self.dropped += 1
-            self._notices.warn(
-                f"a forked process wrote to its parent's log in {self._file.folder}, and what it "
-                "writes is dropped. Make a Writer with a folder of its own in that process."
-            )
+        """Queue a job that holds about `size` bytes. An `essential` one is repeated if lost."""
+        if os.getpid() != self._pid:
+            self._refuse_forked_child()
             return
-        with self._changed:
-            if essential:
-                self._essentials[essential] = job
-            if self._wait_until(lambda: self._queued_bytes < MOST_QUEUED_BYTES):
-                self._jobs.append(job)
-                self._accepted += 1
-                self._queued_bytes += size + _JOB_BYTES
-                self._ensure_thread()
-            else:
-                self.dropped += 1
-                self._essentials_lost |= bool(essential)
-        if self._reports:
-            self._report()
+        if essential:
+            self._essentials[essential] = job
+        if self._queued_bytes < MOST_QUEUED_BYTES or self._drain():
+            self._jobs.append(job)
+            self._queued_bytes += size + _JOB_BYTES
+            self._worker.request()
+        else:
+            self._drop([job])
+        if lifetime.exiting:  # nothing will flush after this
+            self.flush()
+        elif self._mailbox:
+            self._mailbox.deliver()
 
     def flush(self) -> None:
-        """Wait until everything queued is in the file, unless the disk has stalled."""
-        if self._in_forked_child():
-            return
-        with self._changed:
-            goal = self._accepted
-            self._wait_until(lambda: self._finished >= goal)
-        self._report()
+        """Wait until everything queued is in the folder, unless the disk has stalled."""
+        if os.getpid() == self._pid:
+            if self._drain():
+                self._file.publish(last=False)
+            self._mailbox.deliver()
+
+    def close(self) -> None:
+        """Flush, and say how much is missing. The sink stays usable."""
+        folder = self._file.folder
+        if os.getpid() == self._pid:
+            if self._drain():
+                self._file.publish(last=True)
+                self._worker.retire()
+            else:
+                self._mailbox.warn(
+                    f"the log was closed with {_entries(self._in_hand + len(self._jobs))} still "
+                    f"waiting for {folder}, and lost unless it answers before this process ends."
+                )
+            self._mailbox.deliver()
         if self.dropped > self._dropped_reported:
             self._dropped_reported = self.dropped
-            self._notices.warn(
-                f"{self.dropped:,} entries could not be written to {self._file.folder}, and are "
-                "missing from the log."
+            self._mailbox.notices.warn(
+                f"{_entries(self.dropped)} could not be written to {folder}."
             )
 
-    def _in_forked_child(self) -> bool:
-        return os.getpid() != self._pid
+    def _refuse_forked_child(self) -> None:
+        # No lock may be taken here: the fork may have copied it while it was held.
+        self.dropped += 1
+        self._mailbox.notices.warn(
+            f"a forked process wrote to its parent's log in {self._file.folder}, and what it "
+            "writes is dropped. Make a Writer with a folder of its own in that process."
+        )
 
-    def _wait_until(self, ready: Callable[[], bool]) -> bool:
-        while not ready():
-            if self._busy_since and time.monotonic() - self._busy_since > STALLED_AFTER_SECONDS:
-                self._warn_later(
-                    f"writing to {self._file.folder} has stalled. Training goes on, and what does "
-                    "not fit in the queue is dropped. Check that disk, or log to another."
-                )
-                return False
-            self._hurry = True
-            self._changed.notify_all()
-            self._ensure_thread()
-            self._changed.wait(0.05)
-        return True
-
-    def _ensure_thread(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="layerboard", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError:  # the interpreter is exiting, or has no thread to spare
-                self._thread = None
-                self._write_queued()
-
-    def _work(self) -> None:
-        idle_rounds = 0
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._hurry, WRITE_EVERY_SECONDS)
-                self._hurry = False
-                idle_rounds = 0 if self._jobs else idle_rounds + 1
-                if idle_rounds >= _IDLE_ROUNDS:
-                    self._thread = None
-                    return
-            self._write_queued()
+    def _drain(self) -> bool:
+        if self._worker.wait(STALLED_AFTER_SECONDS):
+            return True
+        self._mailbox.warn(
+            f"writing to {self._file.folder} has stalled. Training goes on, and what does not fit "
+            "in the queue is dropped. Check that disk, or log to another."
+        )
+        return False
 
     def _write_queued(self) -> None:
-        with self._changed:
-            jobs, self._jobs, size = self._jobs, [], self._queued_bytes
-            self._busy_since = time.monotonic()
-        if jobs:
+        self._queued_bytes = 0
+        jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
+        if jobs or self._lost:
             self._write(jobs)
-        with self._changed:
-            self._busy_since = None
-            self._queued_bytes -= size
-            self._finished += len(jobs)
-            self._changed.notify_all()
 
     def _write(self, jobs: list[Job]) -> None:
-        if self._file.is_gone():
-            self._file.leave()
-            self._essentials_lost = True
-            self._warn_later(
+        self._in_hand = len(jobs)
+        if self._file.leave_if_gone():
+            self._lost.update(self._essentials.copy().values())
+            self._mailbox.warn(
                 f"the log in {self._file.folder} was removed during the run. Logging goes on "
                 "there, in a new file."
             )
-        essentials = list(self._essentials.values())
-        again = [job for job in essentials if job not in jobs] if self._essentials_lost else []
-        payloads = [payload for job in (*again, *jobs) for payload in self._encode(job)]
+        lost, self._lost = self._lost, set()
+        again = [job for job in self._essentials.copy().values() if job in lost and job not in jobs]
+        jobs = again + jobs
+        entries = [self._encode(job) for job in jobs]
+        before = self._file.entries_written
         try:
-            self._file.append(payloads)
-        except OSError as error:
-            self._essentials_lost |= any(job in jobs for job in essentials)
-            remedy = "Free some space or mend the folder's permissions, and logging will resume."
-            self._drop(len(jobs), f"write to {self._file.folder}", error, remedy)
-        else:
-            self._essentials_lost &= not again
-
-    def _encode(self, job: Job) -> Sequence[bytes]:
-        try:
-            return job()
+            self._file.append(entries)
         except Exception as error:
-            self._drop(1, "encode an entry", error, "The rest is logged.")
-            return []
+            self._drop(jobs[self._file.entries_written - before :])
+            remedy = "Free some space or mend the folder's permissions, and logging will resume."
+            self._mailbox.fail(f"write to {self._file.folder}", error, remedy)
+        self._in_hand = 0
 
-    def _drop(self, count: int, action: str, error: Exception, remedy: str) -> None:
-        with self._changed:
-            self.dropped += count
-            self._reports[action] = lambda: self._notices.fail(action, error, remedy)
+    def _encode(self, job: Job) -> bytes:
+        self._worker.note_progress()
+        try:
+            return b"".join(map(frame, job()))
+        except Exception as error:
+            with self._counting:
+                self.dropped += 1
+            self._mailbox.fail("encode an entry", error, "The rest is logged.")
+            return b""
 
-    def _warn_later(self, message: str) -> None:
-        with self._changed:
-            self._reports[message] = lambda: self._notices.warn(message)
+    def _drop(self, jobs: list[Job]) -> None:
+        essentials = set(self._essentials.copy().values()).intersection(jobs)
+        with self._counting:
+            self._lost |= essentials
+            self.dropped += len(jobs) - len(essentials)
 
-    def _report(self) -> None:
-        """Give the thread's warnings and errors on the caller's thread."""
-        with self._changed:
-            reports, self._reports = self._reports, {}
-        for report in reports.values():
-            report()
+
+def _entries(count: int) -> str:
+    return "1 entry" if count == 1 else f"{count:,} entries"

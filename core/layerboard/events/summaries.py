@@ -5,15 +5,20 @@ A summary is passed around serialized. Joining several gives one summary with al
 
 import math
 import numbers
+import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from layerboard.events import messages
 from layerboard.events.messages import Event, HParamsData, Summary, field_header, utf8, valid
 
 HPARAMS_TAG = "_hparams_/session_start_info"
 _SUMMARY_FIELD = 5
+_FLOAT32 = struct.Struct("<f")
 
 HParam = bool | float | str
 
@@ -38,10 +43,7 @@ def graph_event(step: int, graph_def: bytes) -> bytes:
 
 
 def scalars(values: Mapping[str, float]) -> bytes:
-    summary = Summary()
-    for tag, value in values.items():
-        summary.value.add(tag=utf8(tag), simple_value=value)
-    return bytes(summary.SerializeToString())
+    return b"".join([_scalar_prefix(tag) + _float32(value) for tag, value in values.items()])
 
 
 def strings(tag: str, plugin: str, values: Sequence[bytes], content: bytes = b"") -> bytes:
@@ -85,6 +87,19 @@ def metadata(plugin: str, content: bytes = b"") -> dict[str, Any]:
     return {"plugin_data": plugin_data, "data_class": messages.TENSOR_CLASS}
 
 
+@lru_cache(maxsize=1 << 14)
+def _scalar_prefix(tag: str) -> bytes:
+    """All of a scalar's summary but its number, which comes last."""
+    return _single(tag=utf8(tag), simple_value=0)[: -_FLOAT32.size]
+
+
+def _float32(value: float) -> bytes:
+    try:
+        return _FLOAT32.pack(value)
+    except OverflowError:
+        return _FLOAT32.pack(math.inf if value > 0 else -math.inf)
+
+
 def _single(**value: Any) -> bytes:
     return bytes(Summary(value=[value]).SerializeToString())
 
@@ -92,8 +107,8 @@ def _single(**value: Any) -> bytes:
 def _flatten(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, HParam]]:
     for key, value in values.items():
         name = prefix + valid(str(key))
-        if getattr(value, "shape", None) == () and hasattr(value, "item"):
-            value = value.item()
+        if getattr(value, "shape", None) == ():
+            value = value.item() if hasattr(value, "item") else np.asarray(value).item()
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{name}/")
         elif isinstance(value, bool):

@@ -11,11 +11,12 @@ from google.protobuf.message import DecodeError
 
 from layerboard import tensors
 from layerboard.events import histograms, images, summaries, table
-from layerboard.events.files import EventFile, checked_folder
-from layerboard.events.messages import Summary
+from layerboard.events.files import checked_folder, is_remote
+from layerboard.events.live import LiveFile
+from layerboard.events.messages import Summary, text_of, utf8
 from layerboard.events.sink import Sink
-from layerboard.notices import Notices
-from layerboard.stats.reading import ROW, Array, stack
+from layerboard.notices import Mailbox, Notices
+from layerboard.stats.reading import stack
 
 
 class Writer:
@@ -25,7 +26,7 @@ class Writer:
     NumPy arrays or any framework's tensors.
 
     Args:
-        logdir: The run's folder, which is made if need be.
+        logdir: The run's folder, which is made if need be, or a URL such as `s3://bucket/run`.
         start_step: Marks a resume: readers hide what earlier files hold from this step on.
         strict: Raise when a write fails, instead of warning.
 
@@ -44,8 +45,9 @@ class Writer:
         self.logdir = checked_folder(logdir)
         resume_at = None if start_step is None else tensors.as_step(start_step, "start_step")
         self._notices = Notices(strict)
-        self._sink = Sink(EventFile(self.logdir, resume_at), self._notices)
+        self._sink = _open_sink(self.logdir, resume_at, Mailbox(self._notices))
         self._hparams: dict[str, summaries.HParam] | None = None
+        self._kinds: dict[str, str] = {}
 
     def add_scalar(
         self,
@@ -61,7 +63,8 @@ class Writer:
         The last two arguments are there for `SummaryWriter`'s callers, and change nothing.
         """
         values = {_checked_tag(tag): tensors.as_number(scalar_value, tag)}
-        self._add(lambda: summaries.scalars(values), global_step, walltime)
+        if self._claims(tag, "scalar"):
+            self._add(lambda: summaries.scalars(values), global_step, walltime)
 
     def add_histogram(
         self,
@@ -78,13 +81,18 @@ class Writer:
         buckets or their edges. `max_bins` joins neighbours until no more than that are left.
         """
         _checked_tag(tag)
-        if max_bins is not None and tensors.as_step(max_bins, "max_bins") < 1:
+        most = None if max_bins is None else tensors.as_step(max_bins, "max_bins")
+        if most is not None and most < 1:
             raise ValueError(f"max_bins must be at least 1, not {max_bins!r}")
         reading = tensors.measure_any(values, tag)
         measured = stack([reading])
         chosen = None
-        if not isinstance(bins, str) or (max_bins or np.inf) < ROW["buckets"].shape[0]:
-            chosen = _chosen_buckets(tensors.as_array(values, tag), bins, max_bins)
+        if bins is not None and not isinstance(bins, str):
+            chosen = histograms.with_bins(tensors.as_array(values, tag), bins)
+        if most:
+            chosen = histograms.joined(
+                histograms.of_row(measured) if chosen is None else chosen, most
+            )
 
         def encode() -> bytes:
             statistics = table.encode_row(tag, table.stored_rows([reading], measured))
@@ -92,7 +100,10 @@ class Writer:
                 return histograms.encode_rows([tag], measured) + statistics
             return (histograms.encode(tag, chosen) if len(chosen) else b"") + statistics
 
-        self._add(encode, global_step, walltime, size=1000)
+        if self._claims(tag, "histogram"):
+            self._add(
+                encode, global_step, walltime, 1000 + (0 if chosen is None else chosen.nbytes)
+            )
 
     def add_text(
         self,
@@ -104,7 +115,8 @@ class Writer:
         """Log text, which TensorBoard renders as Markdown."""
         if not isinstance(text_string, str):
             raise TypeError(f"{tag!r} needs a str, not {type(text_string).__name__}: pass str(it)")
-        self._add_encoded(summaries.text(_checked_tag(tag), text_string), global_step, walltime)
+        if self._claims(_checked_tag(tag), "text"):
+            self._add_encoded(summaries.text(tag, text_string), global_step, walltime)
 
     def add_image(
         self,
@@ -124,7 +136,8 @@ class Writer:
         def encode() -> bytes:
             return summaries.image(tag, height, width, channels, images.encode_png(pixels))
 
-        self._add(encode, global_step, walltime, size=pixels.nbytes)
+        if self._claims(tag, "image"):
+            self._add(encode, global_step, walltime, pixels.nbytes)
 
     def add_hparams(
         self,
@@ -171,7 +184,7 @@ class Writer:
                 "message, or the bytes that running a summary op returns."
             ) from error
         for value in parsed.value:
-            value.tag = value.tag.decode(errors="backslashreplace").encode()
+            value.tag = utf8(text_of(value.tag))
         self._add_encoded(parsed.SerializeToString(), global_step, walltime)
 
     def flush(self) -> None:
@@ -179,8 +192,8 @@ class Writer:
         self._sink.flush()
 
     def close(self) -> None:
-        """Flush. Nothing stays open, so a later call simply adds to the same file."""
-        self.flush()
+        """Flush, and say if anything is missing. A later call simply adds to the same file."""
+        self._sink.close()
 
     def __enter__(self) -> "Writer":
         return self
@@ -189,6 +202,15 @@ class Writer:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.close()
+
+    def _claims(self, tag: str, kind: str) -> bool:
+        first = self._kinds.setdefault(tag, kind)
+        if first != kind:
+            self._notices.warn(
+                f"{tag!r} is already the tag of a {first} series, and TensorBoard cannot show two "
+                f"kinds under one tag. The {kind} is left out: give it a tag of its own."
+            )
+        return first == kind
 
     def _add_encoded(self, summary: bytes, step: int | None, walltime: float | None) -> None:
         self._add(lambda: summary, step, walltime, len(summary))
@@ -201,24 +223,17 @@ class Writer:
         self._sink.put(lambda: [summaries.event(at, when, encode())], size)
 
 
+def _open_sink(logdir: str, resume_at: int | None, mailbox: Mailbox) -> Sink:
+    if not is_remote(logdir):
+        return Sink(LiveFile(logdir, resume_at), mailbox)
+    from layerboard.events.uploads import UploadedFile
+
+    return Sink(UploadedFile(logdir, resume_at, mailbox), mailbox)
+
+
 def _checked_tag(tag: str) -> str:
     if not isinstance(tag, str):
         raise TypeError(f"a tag must be a str, not {tag!r}: the order is (tag, value, global_step)")
     if not tag:
         raise ValueError("a tag cannot be empty: give the value a name, such as 'loss'")
     return tag
-
-
-def _chosen_buckets(values: Array, bins: Any, most: int | None) -> Array:
-    """The triples of buckets that the caller chose, stretched at the ends to hold every value."""
-    finite = values[np.isfinite(values)].astype(np.float64)
-    if not finite.size:
-        return np.zeros((0, 3))
-    edges = np.histogram_bin_edges(finite, (most or 1) if isinstance(bins, str) else bins)
-    edges = edges.astype(np.float64).clip(np.finfo(np.float64).min, np.finfo(np.float64).max)
-    if len(edges) < 2:
-        raise ValueError(f"bins must be a number of buckets or at least two edges, not {bins!r}")
-    if most and len(edges) > most + 1:
-        edges = edges[np.linspace(0, len(edges) - 1, most + 1).round().astype(int)]
-    edges[0], edges[-1] = min(edges[0], finite.min()), max(edges[-1], finite.max())
-    return np.stack([edges[:-1], edges[1:], np.histogram(finite, edges)[0]], axis=1)

@@ -8,52 +8,61 @@ import sys
 import time
 from collections.abc import Iterator
 
-from layerboard.events.files import event_files
+from layerboard.events import files
+from layerboard.notices import say
 
 _LOCK_PATIENCE_SECONDS = 5.0
 
 
 def default_folder() -> str:
-    return os.path.abspath(os.path.join("logs", time.strftime("%Y-%m-%d_%H-%M-%S")))
+    return os.path.abspath(os.path.join("logs", _now()))
 
 
 @contextlib.contextmanager
 def claim(logdir: str, step: int, is_default: bool) -> Iterator[str]:
     """The folder for a run that starts at `step`. Put its first file there before leaving."""
     with _locked(os.path.dirname(logdir) if is_default else logdir):
-        if is_default:
-            names = (f"{logdir}_{number}" for number in itertools.count(2))
-            yield next(each for each in itertools.chain([logdir], names) if not _has_events(each))
-        elif not (numbers := _run_numbers(logdir)):
-            yield logdir
-        else:
-            number = max(numbers) + (step == 0)
-            yield logdir if number == 1 else os.path.join(logdir, f"run_{number}")
+        try:
+            folder = _unused(logdir) if is_default else _numbered(logdir, is_new=step == 0)
+        except OSError as error:
+            folder = logdir  # the first write will report it
+            if files.is_remote(logdir):
+                # The store may come back, and turn out to hold a run.
+                folder = files.join(logdir, f"run_{_now()}")
+                say(f"could not see which runs {logdir} holds ({error}), so this one gets its own.")
+        yield folder
 
 
-def _has_events(folder: str) -> bool:
-    try:
-        return bool(event_files(folder))
-    except OSError:  # the first write will report it
-        return False
+def newest_run(logdir: str) -> str:
+    return _numbered(logdir, is_new=False)
 
 
-def _run_numbers(logdir: str) -> list[int]:
-    """The runs that `logdir` holds: 1 for its own, and 2 for `run_2`."""
-    numbers = [1] if _has_events(logdir) else []
-    with contextlib.suppress(OSError):
-        for name in os.listdir(logdir):
-            numbered = re.fullmatch(r"run_([2-9]|[1-9][0-9]+)", name)
-            if numbered and _has_events(os.path.join(logdir, name)):
-                numbers.append(int(numbered[1]))
-    return numbers
+def _now() -> str:
+    return time.strftime("%Y-%m-%d_%H-%M-%S")
+
+
+def _unused(logdir: str) -> str:
+    names = itertools.chain([logdir], (f"{logdir}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if not files.event_files(name))
+
+
+def _numbered(logdir: str, is_new: bool) -> str:
+    """The newest run in `logdir`, or the one after it. Its own is 1, and `run_2` is 2."""
+    matches = (re.fullmatch(r"run_([2-9]|[1-9][0-9]+)", name) for name in files.subfolders(logdir))
+    numbers = [*sorted((int(match[1]) for match in matches if match), reverse=True), 1]
+    newest = next((each for each in numbers if files.event_files(_folder_of(logdir, each))), 0)
+    return _folder_of(logdir, newest + is_new)
+
+
+def _folder_of(logdir: str, number: int) -> str:
+    return files.join(logdir, f"run_{number}") if number > 1 else logdir
 
 
 @contextlib.contextmanager
 def _locked(folder: str) -> Iterator[None]:
     """Keep out another job that starts at the same moment, where the file system has locks."""
     with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
+        if sys.platform != "win32" and not files.is_remote(folder):
             import fcntl
 
             with contextlib.suppress(OSError):

@@ -1,0 +1,112 @@
+"""From records, each of one step, to series, each of one tag."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from layerboard.events.history import Point
+from layerboard.events.run import Histograms, Scalars, Statistics
+from layerboard.events.table import DTYPES, STORED_ROW, Index, Table
+from layerboard.stats.reading import Array
+from layerboard.stats.units import UNITS
+
+_UNIT_COUNTS = ("units", "silent_units", "distinct_units")
+# In place of a row, for a point whose value is one histogram rather than a batch.
+_LONE = -1
+
+
+def scalars_by_tag(logged: Mapping[str, list[Point]]) -> dict[str, Scalars]:
+    return {
+        tag: Scalars(_steps(points), np.array([p.value for p in points], float), _times(points))
+        for tag, points in logged.items()
+        if points
+    }
+
+
+def histograms_by_tag(
+    batches: Sequence[Point], lone: Mapping[str, list[Point]]
+) -> dict[str, Histograms]:
+    points = list(batches)
+    sharing: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for position, point in enumerate(batches):
+        sharing[point.value.tags].append(position)
+
+    # For each tag, the positions of its points, and its row in them.
+    places: dict[str, list[tuple[Array, int]]] = defaultdict(list)
+    for tags, shared in sharing.items():
+        positions = np.array(shared)
+        for row, tag in enumerate(tags):
+            places[tag].append((positions, row))
+    for tag, own in lone.items():
+        if own:
+            places[tag].append((np.arange(len(own)) + len(points), _LONE))
+            points += own
+
+    steps, times = _steps(points), _times(points)
+    series = {}
+    for tag, pieces in places.items():
+        order = np.sort(np.concatenate([positions for positions, _ in pieces]))
+        series[tag] = Histograms(steps[order], times[order], partial(_unpack, points, pieces))
+    return series
+
+
+def statistics_by_tag(tables: Sequence[Table]) -> dict[str, Statistics]:
+    """Turn tables, each of one step, into series, each of one tensor."""
+    positions: dict[Index, list[int]] = defaultdict(list)
+    for position, table in enumerate(tables):
+        positions[table.index].append(position)
+
+    # Tables that share an index stack into a matrix, of which each tensor is a column.
+    columns: dict[str, list[tuple[Array, Array, Array]]] = defaultdict(list)
+    keys = {}
+    for index, shared in positions.items():
+        order = np.array(shared)
+        rows = _matrix([tables[each].rows for each in shared], STORED_ROW)
+        units = _matrix([tables[each].units for each in shared], UNITS)
+        no_units = np.zeros(len(shared), UNITS)
+        for column, key in enumerate(index.keys):
+            keys[key.tag] = key
+            own_units = units[:, column] if column < units.shape[1] else no_units
+            columns[key.tag].append((order, rows[:, column], own_units))
+
+    all_steps = np.array([table.step for table in tables], np.int64)
+    final = np.array([table.facts.final for table in tables], bool)
+    series = {}
+    for tag, pieces in columns.items():
+        order = np.concatenate([piece[0] for piece in pieces])
+        chosen = order.argsort(kind="stable")
+        steps = all_steps[order[chosen]]
+        # A second fit samples the weights that ended the first.
+        kept = ~(final[order[chosen]] & np.append(steps[1:] == steps[:-1], False))
+        rows, units = (
+            _matrix([piece[part] for piece in pieces], dtype, flat=True)[chosen[kept]]
+            for part, dtype in ((1, STORED_ROW), (2, UNITS))
+        )
+        values = {name: rows[name].copy() for name in STORED_ROW.names or () if name != "dtype"}
+        values |= {name: units[name].astype(np.int64) for name in _UNIT_COUNTS}
+        dtype = DTYPES[code if (code := rows["dtype"][-1]) < len(DTYPES) else 0]
+        series[tag] = Statistics(keys[tag].layer, keys[tag].kind, dtype, steps[kept], **values)
+    return series
+
+
+def _matrix(arrays: Sequence[Array], dtype: "np.dtype[np.void]", flat: bool = False) -> Array:
+    # Joining bytes is many times faster than concatenating structured arrays.
+    joined = np.frombuffer(b"".join([array.tobytes() for array in arrays]), dtype)
+    return joined if flat else joined.reshape(len(arrays), len(arrays[0]))
+
+
+def _unpack(points: Sequence[Point], pieces: Sequence[tuple[Array, int]]) -> list[Array]:
+    places = sorted((at, row) for positions, row in pieces for at in positions.tolist())
+    return [
+        points[at].value if row == _LONE else points[at].value.buckets(row) for at, row in places
+    ]
+
+
+def _steps(points: Sequence[Point]) -> Array:
+    return np.array([point.step for point in points], np.int64)
+
+
+def _times(points: Sequence[Point]) -> Array:
+    return np.array([point.wall_time for point in points])
