@@ -1,0 +1,114 @@
+"""The Layers tab, as a TensorBoard plugin."""
+
+import gzip
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from tensorboard import errors
+from tensorboard.backend.event_processing import data_ingester
+from tensorboard.backend.http_util import Respond
+from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
+from werkzeug.wrappers import Request
+
+from layerboard.events import files
+from layerboard.events.table import PLUGIN
+from layerboard.viewer import wire
+from layerboard.viewer.assets import STATIC, plotly_script
+from layerboard.viewer.following import FollowedRun
+from layerboard.viewer.logdir import Logdir
+from layerboard.viewer.measures import MEASURES
+from layerboard.viewer.views import Payload, catalogue
+
+# A long run is diagnosed over several requests, so that its map is drawn first.
+_DIAGNOSIS_SECONDS = 0.3
+# How many histograms a click on a layer may read: a sample's are stored together.
+_MOST_HISTOGRAMS = 300_000
+_TYPES = {".js": "text/javascript", ".css": "text/css"}
+_HOUR = 3600
+
+
+class LayersPlugin(TBPlugin):  # type: ignore[misc]
+    plugin_name = PLUGIN
+
+    def __init__(self, context: Any) -> None:
+        self._logdir = Logdir(_roots(context.flags))
+
+    def frontend_metadata(self) -> Any:
+        return FrontendMetadata(es_module_path="/static/tensorboard.js", tab_name="Layers")
+
+    def is_active(self) -> bool:
+        return False  # TensorBoard turns the tab on by itself, once it meets our records
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        static = (path for path in STATIC.iterdir() if path.suffix in _TYPES)
+        handlers: dict[str, Callable[[Request], Any]] = {
+            "/plotly.js": _serve_plotly,
+            **{f"/static/{path.name}": partial(_serve_file, path) for path in static},
+            "/catalogue": partial(_answer, self._catalogue),
+            "/overview": partial(_answer, self._overview),
+            "/measure": partial(_answer, self._measure),
+            "/layer": partial(_answer, self._layer),
+        }
+        return {route: Request.application(handler) for route, handler in handlers.items()}
+
+    def _catalogue(self, request: Request) -> Payload:
+        runs = list(self._logdir.folders())
+        wanted = request.args.get("run")
+        first = wanted if wanted in runs else self._logdir.newest()
+        return catalogue(runs, first, ", ".join(self._logdir.roots))
+
+    def _overview(self, request: Request) -> Payload:
+        run = self._run(request)
+        views = run.views(read_on=True)
+        judged = run.judge(views, _DIAGNOSIS_SECONDS)
+        return views.overview(run.findings, judged)
+
+    def _measure(self, request: Request) -> Payload:
+        if (name := request.args.get("name", "")) not in MEASURES:
+            raise errors.InvalidArgumentError(f"name is one of {list(MEASURES)}, not {name!r}")
+        return self._run(request).views().measure(name)
+
+    def _layer(self, request: Request) -> Payload | None:
+        run, name = self._run(request), request.args.get("name", "")
+        return run.views().details([name], run.findings, _MOST_HISTOGRAMS).get(name)
+
+    def _run(self, request: Request) -> FollowedRun:
+        name = request.args.get("run", "")
+        if run := self._logdir.run(name):
+            return run
+        raise errors.NotFoundError(f"there is no run named {name!r}")
+
+
+def _roots(flags: Any) -> dict[str, str | None]:
+    if flags.logdir:
+        return {files.normalized(flags.logdir): None}
+    return dict(data_ingester._parse_event_files_spec(flags.logdir_spec or None))
+
+
+def _answer(question: Callable[[Request], object], request: Request) -> Any:
+    try:
+        payload = wire.encode(question(request))
+    except errors.PublicError:
+        raise
+    except Exception as error:
+        return Respond(request, f"{type(error).__name__}: {error}", "text/plain", code=500)
+    return Respond(request, gzip.compress(payload, 1), "application/json", content_encoding="gzip")
+
+
+def _serve_file(path: Path, request: Request) -> Any:
+    return Respond(request, path.read_bytes(), _TYPES[path.suffix])
+
+
+def _serve_plotly(request: Request) -> Any:
+    try:
+        script = _gzipped_plotly()
+    except (ModuleNotFoundError, OSError) as error:
+        raise errors.NotFoundError(str(error)) from error
+    return Respond(request, script, _TYPES[".js"], expires=_HOUR, content_encoding="gzip")
+
+
+@cache
+def _gzipped_plotly() -> bytes:
+    return gzip.compress(plotly_script(), 1)

@@ -1,0 +1,154 @@
+// The page: what the user has chosen, and drawing it. Every change goes through `choose`.
+
+import { Answers } from "./answers.js";
+import { createBoard } from "./board.js";
+import { createDetails } from "./details.js";
+import { element, fill, memo } from "./dom.js";
+import { createFindings } from "./findings.js";
+import { matcher } from "./folding.js";
+import { failure, noRuns, noStatistics } from "./notices.js";
+import { StepAxis } from "./steps.js";
+import { createToolbar } from "./toolbar.js";
+
+/** `ask` answers questions about the runs, and `plotly` resolves once its script has loaded. */
+export function start({ ask, plotly, compact = false }) {
+  const answers = new Answers(ask);
+  const state = { other: null, measure: "gradients", folded: true, theme: null, ...opening(null) };
+  const actions = { choose, open, focus, toggle };
+  const toolbar = createToolbar(actions);
+  const findings = createFindings(actions);
+  const board = createBoard(actions);
+  const details = createDetails(actions);
+  const trouble = element("p.trouble", { role: "alert", hidden: true });
+  const notice = element("section.card.notice", {}, element("p", {}, "Reading the run…"));
+  const main = element("main", { hidden: true }, board.node, !compact && details.node);
+  const page = element(".page", {}, toolbar.node, trouble, findings.node, notice, main);
+  const typesOf = memo((...overviews) => new Map(overviews.flatMap(({ types }) => types)));
+  let [drawings, reloads] = [0, 0];
+
+  toolbar.node.hidden = true;
+  document.body.append(page);
+  new ResizeObserver(() => main.offsetWidth > 0 && draw()).observe(board.node);
+  plotly.catch(() => {}); // reported when a chart is first needed
+  draw();
+
+  function choose(changes) {
+    Object.assign(state, changes, { guided: false });
+    draw();
+  }
+
+  function open(run) {
+    Object.assign(state, opening(run), run === state.other && { other: state.run });
+    draw();
+  }
+
+  function focus({ measure, layer, step }) {
+    const filter = matcher(state.filter)(layer) ? state.filter : "";
+    const toggled = new Map([...state.toggled].filter(([, isOpen]) => isOpen));
+    choose({ measure, layer, step, filter, toggled, zoom: null });
+  }
+
+  function toggle(key, isOpen) {
+    choose({ toggled: new Map(state.toggled).set(key, isOpen) });
+  }
+
+  async function reload() {
+    reloads++;
+    try {
+      const changed = await answers.refresh([state.run, state.other].filter(Boolean));
+      if (changed || !trouble.hidden) await draw();
+    } catch (error) {
+      complain(error);
+    } finally {
+      reloads--;
+    }
+  }
+
+  async function draw() {
+    const turn = ++drawings;
+    const isLatest = () => turn === drawings;
+    page.ariaBusy = "true";
+    try {
+      const { catalogue, runs } = await gather();
+      if (runs.length) await plotly;
+      if (isLatest()) await show(catalogue, runs, isLatest);
+      if (!isLatest()) return;
+      trouble.hidden = true;
+      const unfinished = runs.some(({ overview }) => overview.judged < overview.samples);
+      if (unfinished) setTimeout(poll);
+    } catch (error) {
+      if (isLatest()) complain(error);
+    }
+    if (isLatest()) page.ariaBusy = "false";
+  }
+
+  async function gather() {
+    const catalogue = await answers.catalogue();
+    if (!catalogue.runs.includes(state.run)) Object.assign(state, opening(catalogue.first));
+    if (!catalogue.runs.includes(state.other) || state.other === state.run) state.other = null;
+    const names = [state.run, state.other].filter(Boolean);
+    const overviews = await Promise.all(names.map((name) => answers.overview(name)));
+    if (names.length && state.guided) await guide(names[0], overviews[0], catalogue.measures);
+    const maps = await Promise.all(names.map((name) => answers.about("measure", name, state.measure)));
+    return { catalogue, runs: names.map((name, at) => ({ name, overview: overviews[at], map: maps[at] })) };
+  }
+
+  /** Until the user chooses, show the likeliest fault, or else a measure that the run has. */
+  async function guide(run, overview, measures) {
+    const finding = overview.findings.find(({ severity }) => severity !== "info");
+    let { measure = state.measure, layer = null, step = null } = finding ?? {};
+    for (const key of overview.samples ? [measure, ...measures.map(({ key }) => key)] : []) {
+      measure = key;
+      if ((await answers.about("measure", run, key)).layers.length) break;
+    }
+    if (state.guided && state.run === run) Object.assign(state, { measure, layer, step });
+  }
+
+  async function show(catalogue, chosen, isLatest) {
+    toolbar.draw(catalogue, state, chosen);
+    findings.draw(chosen);
+    const lacking = chosen.find(({ overview }) => !overview.samples);
+    main.hidden = !chosen.length || Boolean(lacking);
+    notice.hidden = !main.hidden;
+    if (main.hidden) return fill(notice, lacking ? noStatistics(lacking.name) : noRuns(catalogue.logdir));
+
+    const { steps, layers } = chosen[0].map;
+    const types = typesOf(...chosen.map(({ overview }) => overview));
+    const view = {
+      ...state,
+      runs: chosen,
+      comparing: chosen.length > 1,
+      types,
+      measures: catalogue.measures,
+      measure: catalogue.measures.find(({ key }) => key === state.measure),
+      layer: types.has(state.layer) ? state.layer : compact ? null : (layers[0] ?? [...types.keys()][0]),
+      step: state.step ?? new StepAxis(steps).stepAt(Infinity),
+    };
+    await board.draw(view);
+    if (compact) return;
+    const described = await Promise.all(chosen.map(({ name }) => answers.about("layer", name, view.layer)));
+    if (isLatest()) await details.draw(described, view);
+  }
+
+  function complain(error) {
+    fill(trouble, failure(error)).hidden = false;
+    if (toolbar.node.hidden || !window.Plotly) notice.hidden = true;
+  }
+
+  function poll() {
+    if (!reloads) reload();
+  }
+
+  function setTheme(theme) {
+    if (theme === state.theme) return;
+    document.documentElement.dataset.theme = state.theme = theme;
+    draw();
+  }
+
+  return { reload, poll, setTheme };
+}
+
+/** The choices that begin anew with each run. No `step` means the latest one. */
+function opening(run) {
+  return { run, layer: null, step: null, zoom: null, filter: "", toggled: new Map(), guided: true };
+}

@@ -1,0 +1,98 @@
+// Choosing ranges, so that one exploding step does not flatten all the others.
+
+import { number } from "./format.js";
+
+// Viridis and a ramp of reds: both are ordered by lightness, so they read without colour vision.
+const VIRIDIS = "#440154 #472d7b #3b528b #2c728e #21918c #28ae80 #5ec962 #addc30 #fde725";
+const REDS = "#fdbb84 #fc8d59 #ef6548 #d7301f #a50f15";
+const MOST_SORTED = 20000;
+
+/** The colours of a measure's maps. `at` takes a value to its place between `low` and `high`. */
+export function colourScale(kind, arrays) {
+  const stops = (kind === "count" ? REDS : VIRIDIS).split(" ");
+  const colours = stops.map((colour, at) => [at / (stops.length - 1), colour]);
+  if (kind === "share") {
+    const ticks = { tickvals: [0, 0.5, 1], ticktext: ["0", "50%", "100%"] };
+    return { kind, colours, at: (value) => value, low: 0, high: 1, ticks };
+  }
+  const logs = sortedLogs(arrays, MOST_SORTED);
+  const quantile = (share) => logs[Math.round(share * (logs.length - 1))] ?? 0;
+  let [low, high] = [0, Math.max(Math.ceil(quantile(1)), 2)];
+  if (kind === "size") {
+    const fence = Math.max(2, 1.5 * (quantile(0.75) - quantile(0.25)));
+    low = Math.max(quantile(0), quantile(0.25) - fence);
+    high = Math.min(quantile(1), quantile(0.75) + fence);
+    // At least three decades, or the small differences of a healthy model would look alarming.
+    const padding = Math.max(3 - (high - low), 0) / 2;
+    [low, high] = [low - padding, high + padding];
+  }
+  const ticks = decades(low, high, 5);
+  return { kind, colours, at: Math.log10, low, high, ticks, typical: 10 ** quantile(0.5) };
+}
+
+/** An axis for curves: logarithmic if they are positive and span a wide range. */
+export function curveScale(arrays) {
+  const finite = arrays.flatMap((values) => [...values].filter(Number.isFinite));
+  if (finite.some((value) => value < 0)) return linearScale(finite, finite, finite);
+  const logs = sortedLogs([finite]);
+  const [low, high] = body(logs, 1.5, 6);
+  if (high - low > 1.3) return scale(Math.log10, low, high, decades(low, high, 3));
+  return scale((value) => value, finite.includes(0) ? 0 : 10 ** low, logs.length ? 10 ** high : 1);
+}
+
+/** An axis for intervals, which leaves out those that reach far beyond the others. */
+export function linearScale(lows, middles, highs) {
+  const finite = Float64Array.from(middles).filter(Number.isFinite).sort();
+  const centre = finite[(finite.length - 1) >> 1] ?? 0;
+  const reaches = Array.from(lows, (low, at) => Math.max(centre - low, highs[at] - centre));
+  const limit = 1.001 * 10 ** body(sortedLogs([reaches]), 0.8, 2)[1];
+  let [low, high] = [centre, centre];
+  reaches.forEach((reach, at) => {
+    if (reach <= limit) [low, high] = [Math.min(low, lows[at]), Math.max(high, highs[at])];
+  });
+  return scale((value) => value, low, high);
+}
+
+/** Ticks at no more than `most` powers of ten. */
+export function decades(low, high, most) {
+  const needed = (Math.floor(high) - Math.ceil(low) + 1) / most;
+  const every = [1, 2, 3, 4, 5, 10, 20, 50, 100].find((each) => each >= needed) ?? 200;
+  const tickvals = [];
+  for (let at = Math.ceil(low / every) * every; at <= high; at += every) tickvals.push(at);
+  return { tickvals, ticktext: tickvals.map((at) => number(10 ** at, 1)) };
+}
+
+/** `place` keeps a value on the chart, and `side` says if it lies above (1) or below (-1) it. */
+function scale(at, least, most, ticks = { nticks: 4, tickformat: ".4~g" }) {
+  const padding = 0.1 * (most - least || Math.abs(most) || 1);
+  const [low, high] = [least - padding, most + padding];
+  return {
+    low,
+    high,
+    layout: { range: [low, high], ...ticks },
+    place: (value) => Math.min(Math.max(at(value), low), high),
+    side: (value) => (at(value) > high) - (at(value) < low),
+  };
+}
+
+/** The range that reaches from the median until a gap, or a greatest distance, is too wide. */
+function body(sorted, widestGap, farthest) {
+  if (!sorted.length) return [0, 0];
+  const middle = (sorted.length - 1) >> 1;
+  return [-1, 1].map((direction) => {
+    let at = middle;
+    const near = (other, limit) => Math.abs(sorted[at + direction] - other) <= limit;
+    while (near(sorted[at], widestGap) && near(sorted[middle], farthest)) at += direction;
+    return sorted[at];
+  });
+}
+
+function sortedLogs(arrays, most = Infinity) {
+  const positive = arrays.map((values) => values.filter((value) => value > 0 && value < Infinity));
+  const logs = [];
+  for (const values of positive) {
+    const stride = Math.max(values.length / most, 1);
+    for (let at = 0; at < values.length; at += stride) logs.push(Math.log10(values[at | 0]));
+  }
+  return Float64Array.from(logs).sort();
+}
