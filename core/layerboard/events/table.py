@@ -102,6 +102,8 @@ class Table:
     rows: Array
     units: Array
     facts: Facts
+    # For a table read from a file, the model as it had been described by then.
+    model: "Model | None" = None
 
 
 @dataclass

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from layerboard.diagnosis import text
+from layerboard.diagnosis.finding import Finding
 from layerboard.events import histograms, summaries
 from layerboard.events.table import Model, Table, encode_model, encode_table
 from layerboard.events.writer import Writer
@@ -23,7 +25,7 @@ class RunLog:
         self._layer_scalars = layer_scalars
         self._latest: dict[str, tuple[int, Scalar]] = {}
         self._final: Table | None = None
-        self._model_step = -1
+        self._model_step = self._findings_step = -1
 
     def scalars(self, step: int, values: Mapping[str, Scalar], quiet: bool = False) -> None:
         fresh = {}
@@ -52,6 +54,13 @@ class RunLog:
         self._model_step = step = max(step, self._model_step + 1)
         now = time.time()
         self._sink.put(lambda: [summaries.event(step, now, encode_model(model))], essential="model")
+
+    def findings(self, step: int, findings: Sequence[Finding]) -> None:
+        """Write all the findings so far to the Text tab."""
+        self._findings_step = step = max(step, self._findings_step + 1)
+        entry = summaries.text(text.TAG, text.as_markdown(findings))
+        event = summaries.event(step, time.time(), entry)
+        self._sink.put(lambda: [event], len(event))
 
     def graph(self, step: int, encode: Callable[[], bytes]) -> None:
         self._sink.put(lambda: [summaries.graph_event(step, encode())], essential="graph")

@@ -5,7 +5,6 @@ each step for which `is_due`, it fills a `Sample` with readings and hands it to 
 calls `deliver`, outside any guard, because what the user's `on_finding` raises must stop the run.
 """
 
-import math
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -15,19 +14,19 @@ from functools import partial
 from layerboard.diagnosis.engine import Diagnosis
 from layerboard.diagnosis.finding import Finding
 from layerboard.events.graph import encode_graph
+from layerboard.events.history import History
 from layerboard.events.table import Model, Table
 from layerboard.events.writer import Writer
 from layerboard.layers import Call, Layer
 from layerboard.notices import Notices, say
 from layerboard.recorder import folders
 from layerboard.recorder.log import RunLog, Scalar
+from layerboard.recorder.nan_search import NanSearch
 from layerboard.recorder.options import Options
 from layerboard.recorder.sample import Sample
 from layerboard.recorder.schedule import Schedule
 from layerboard.recorder.selection import Selection
 from layerboard.recorder.tabulate import Tabulator
-
-_LOSS_NAMES = frozenset({"loss", "train_loss", "train/loss", "loss/train", "train_loss_step"})
 
 
 class Recorder:
@@ -49,9 +48,7 @@ class Recorder:
         # The latest table's step, and whether it is a full sample, which may follow final weights.
         self._reached = (-1, True)
         self._captured = False
-        self._loss: float | None = None
-        self._non_finite_loss_step: int | None = None
-        self._finite = True
+        self._search = NanSearch(options.trace_nan)
 
     @property
     def started(self) -> bool:
@@ -73,6 +70,8 @@ class Recorder:
             self.writer = Writer(self.logdir, start_step=step or None, strict=self.options.strict)
         self._log = RunLog(self.writer, self.notices, self.options.layer_scalars)
         self._announce(wanted, step)
+        if step:
+            self._recall(step)
         if self.options.hparams:
             self.writer.add_hparams(self.options.hparams)
 
@@ -82,8 +81,7 @@ class Recorder:
 
     def is_due(self, step: int) -> bool:
         """Whether to sample this step: by the schedule, or in search of a NaN."""
-        searching = self.options.trace_nan or self._non_finite_loss_step is not None
-        return self.is_scheduled(step) or (searching and self._finite)
+        return self.is_scheduled(step) or self._search.is_on
 
     def describe(
         self,
@@ -107,22 +105,17 @@ class Recorder:
         if self._log is None or position <= self._reached:
             return
         with self.notices.guard("record a sampled step"):
-            facts = sample.facts
-            facts.loss = self._loss if facts.loss is None else facts.loss
-            facts.traced = self.options.trace_nan
-            facts.non_finite_loss_step, self._non_finite_loss_step = (
-                self._non_finite_loss_step,
-                None,
-            )
             table, measured = self._tabulator.table(sample)
-            if not self._is_worth_keeping(table):
+            is_news = self._search.examine(table)
+            is_wanted = is_news or table.facts.final or self.is_scheduled(table.step)
+            if not is_wanted or not len(table.rows):
                 return
             self._reached = position
-            self._captured |= not facts.final
+            self._captured |= not table.facts.final
             self._write_model(self._log, sample.step)
             self._log.sample(table, measured)
             with self.notices.guard("diagnose a sampled step"):
-                self._undelivered += self._diagnosis.observe(self._model, table)
+                self._diagnose(self._log, table)
 
     def deliver(self) -> None:
         """Hand new findings to the user's `on_finding`, whose exceptions are not ours to catch."""
@@ -136,10 +129,7 @@ class Recorder:
         """Log the user's metrics. Unless `quiet`, a second value for a step gets a warning."""
         if self._log is None:
             return
-        for name, value in values.items():
-            if "loss" in name.lower() and not callable(value):
-                self._notice_loss(step, name, value)
-        self._log.scalars(step, values, quiet)
+        self._log.scalars(step, self._search.watch(step, values), quiet)
 
     def flush(self) -> None:
         if self.writer:
@@ -147,28 +137,31 @@ class Recorder:
 
     def finish(self, hint: str = "") -> None:
         """End a stretch of training. `hint` says why no step may have been captured."""
-        self.flush()
-        if self._log is None:
+        if self.writer is None:
             return
+        self.writer.close()
         for complaint in self.selection.complaints():
             self.notices.warn(complaint)
         if not self._captured:
             self.notices.warn(f"no training step was captured in {self.logdir}. {hint}".strip())
 
-    def _notice_loss(self, step: int, name: str, value: float) -> None:
-        if name.lower() in _LOSS_NAMES:
-            self._loss = value
-        if not math.isfinite(value) and self._finite and "val" not in name.lower():
-            first = self._non_finite_loss_step
-            self._non_finite_loss_step = step if first is None else first
+    def _recall(self, step: int) -> None:
+        """Judge the steps before a resume again, as a reader will. They had their warnings then."""
+        with self.notices.guard("read the run that is resumed"):
+            history = History(self.logdir, with_histograms=False)
+            history.update()
+            for table in history.samples:
+                if table.step < step:
+                    self._diagnosis.observe(history.model, table)
 
-    def _is_worth_keeping(self, table: Table) -> bool:
-        """A step sampled in search of a NaN is kept only if it has one, or its loss had."""
-        facts = table.facts
-        found = not facts.skipped and bool(table.rows["nan"].any() or table.rows["inf"].any())
-        found |= facts.non_finite_loss_step is not None
-        self._finite = not found
-        return bool(len(table.rows)) and (found or facts.final or self.is_scheduled(table.step))
+    def _diagnose(self, log: RunLog, table: Table) -> None:
+        before = self._diagnosis.findings
+        new = self._diagnosis.observe(self._model, table)
+        self._undelivered += new
+        if (findings := self._diagnosis.findings) != before:
+            log.findings(table.step, findings)
+        for finding in new:
+            self.notices.warn(str(finding))
 
     def _write_model(self, log: RunLog, step: int) -> None:
         if self._model is not self._written_model and self._model != self._written_model:

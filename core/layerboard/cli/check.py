@@ -1,0 +1,78 @@
+"""`layerboard check`: the findings of every run under a path, and an exit status for CI."""
+
+import argparse
+import json
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from layerboard.diagnosis.finding import RULES, Finding
+
+if TYPE_CHECKING:
+    from layerboard.events.history import History
+
+CLEAN, SICK, NO_STATISTICS, UNREADABLE = "clean", "sick", "no-statistics", "unreadable"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is said about one run. `--json` prints these fields."""
+
+    path: str
+    status: str
+    layers: int
+    samples: int
+    last_step: int | None
+    findings: list[Finding]
+    # A sentence for each part of the files that could not be read.
+    skipped: list[str]
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "check",
+        help="say which layer is sick and why",
+        description="Diagnose every run under PATH, the likeliest cause first.",
+        epilog="Exit status: 0 if clean, 1 on a warning or an error, 2 if a run cannot be read or "
+        "none has layer statistics.",
+    )
+    parser.add_argument("path", metavar="PATH", help="a run, or a folder or URL with runs under it")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        choices=RULES,
+        metavar="RULE",
+        help=f"leave out this rule; may be repeated. The rules are {', '.join(RULES)}",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from layerboard.cli.reading import Runs
+    from layerboard.cli.verdicts import print_verdicts
+
+    verdicts = [_verdict(history, arguments.ignore) for history in Runs(arguments.path)]
+    if arguments.json:
+        print(json.dumps({"runs": [asdict(each) for each in verdicts]}, indent=2, allow_nan=False))
+    else:
+        print_verdicts(verdicts)
+    statuses = {each.status for each in verdicts}
+    if UNREADABLE in statuses or statuses == {NO_STATISTICS}:
+        return 2
+    return int(SICK in statuses)
+
+
+def _verdict(history: "History", ignore: list[str]) -> Verdict:
+    from layerboard.diagnosis.engine import diagnose
+
+    findings = diagnose(history.model, history.samples, ignore)
+    steps = [table.step for table in history.samples if not table.facts.final]
+    if any(each.severity != "info" for each in findings):
+        status = SICK
+    elif steps and history.model.layers:
+        status = CLEAN
+    else:
+        status = UNREADABLE if history.skipped and not history.scalars else NO_STATISTICS
+    layers, last_step = len(history.model.layers), max(steps, default=None)
+    return Verdict(history.path, status, layers, len(steps), last_step, findings, history.skipped)

@@ -1,0 +1,150 @@
+"""A model as the rules need it: arrays with one entry per layer, per parameter or per output."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from layerboard.events.table import KINDS, Index
+from layerboard.layers import Layer
+from layerboard.recorder.tags import MOST_ACTIVATIONS
+from layerboard.stats.reading import Array
+
+RECTIFIERS = ("relu", "relu6")
+# Each bounded function as a tanh: the stretch of its input, and whether its range is 0 to 1.
+BOUNDED = {
+    "tanh": (1.0, False),
+    "hard_tanh": (1.0, False),
+    "softsign": (1.0, False),
+    "sigmoid": (2.0, True),
+    "hard_sigmoid": (3.0, True),
+}
+
+
+class Network:
+    """Layers are known by their position in forward order."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = layers
+        self.names = [layer.name for layer in layers]
+        self.position = {name: at for at, name in enumerate(self.names)}
+        self._sources = [self._sources_of(layer) for layer in layers]
+        self._readers: dict[int, list[int]] = defaultdict(list)
+        for reader, sources in enumerate(self._sources):
+            for source in sources:
+                self._readers[source].append(reader)
+        self.parameters = Parameters(layers)
+        self.outputs = Outputs(layers, self.position)
+        self.rows_in = lru_cache(maxsize=8)(self._rows_in)
+        self.in_line_with = lru_cache(maxsize=64)(self._in_line_with)
+
+    def _rows_in(self, index: Index) -> dict[str, Array]:
+        """For each kind, the row of every parameter or output, or -1 where it has none."""
+        row_of = {tag: row for row, tag in enumerate(index.tags)}
+        tags = {"weights": self.parameters.tags, "activations": self.outputs.tags} | {
+            kind: [f"{tag}/{kind}" for tag in self.parameters.tags]
+            for kind in ("gradients", "updates")
+        }
+        return {kind: np.array([row_of.get(tag, -1) for tag in tags[kind]], int) for kind in KINDS}
+
+    def _in_line_with(self, layer: int) -> Array:
+        """Which layers feed this one or are fed by it. All, if the data flow is unknown."""
+        if not self._readers:
+            return np.ones(len(self.names), bool)
+        in_line = np.zeros(len(self.names), bool)
+        for neighbours in (self._sources, self._readers):
+            found, frontier = {layer}, [layer]
+            while frontier:
+                fresh = set(neighbours[frontier.pop()]) - found
+                found |= fresh
+                frontier += fresh
+            in_line[list(found)] = True
+        # A part that is never called by itself, such as an attention's projection, goes with the
+        # layer around it.
+        for at, name in enumerate(self.names):
+            if not self._sources[at] and not self._readers[at]:
+                in_line[at] |= in_line[self.position.get(name.rpartition(".")[0], at)]
+        return in_line
+
+    def _sources_of(self, layer: Layer) -> list[int]:
+        return [self.position[name] for name in layer.inputs if name in self.position]
+
+
+class Parameters:
+    """Every parameter, in forward order."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        owned = [(at, each) for at, layer in enumerate(layers) for each in layer.parameters]
+        self.tags = [each.tag for _, each in owned]
+        self.position = {tag: at for at, tag in enumerate(self.tags)}
+        self.layer = np.array([at for at, _ in owned], int)
+        self.trainable = _flags(each.trainable for _, each in owned)
+        self.is_bias = _flags("bias" in each.name or each.name == "beta" for _, each in owned)
+        # Kernels and tables, as against biases and gains, which may well start at 0 or 1.
+        self.is_matrix = ~self.is_bias & _flags(
+            sum(size != 1 for size in each.shape) > 1
+            or (len(each.shape) > 1 and _mixes(layers[at]))
+            for at, each in owned
+        )
+        self._layer_count = len(layers)
+
+    def named(self, tags: Iterable[str]) -> Array:
+        chosen = np.zeros(len(self.tags), bool)
+        chosen[[self.position[tag] for tag in tags if tag in self.position]] = True
+        return chosen
+
+    def any_by_layer(self, chosen: Array) -> Array:
+        """Which layers have one of the chosen parameters."""
+        layers = np.zeros(self._layer_count, bool)
+        layers[self.layer[chosen]] = True
+        return layers
+
+
+class Outputs:
+    """Each layer's first output, and those of an activation layer that is used in many places."""
+
+    def __init__(self, layers: Sequence[Layer], position: dict[str, int]) -> None:
+        self.tags: list[str] = []
+        # The nonlinearity that ends or follows each output.
+        self.functions: list[str | None] = []
+        own, owners = [], []
+        for at, layer in enumerate(layers):
+            is_function = layer.kind == "activation"
+            sources = layer.inputs[:MOST_ACTIVATIONS] if is_function else ()
+            for call, source in enumerate(sources or [layer.name]):
+                feeder = position.get(source, at)
+                self.tags.append(f"{layer.name}/activations" + (f"_{call}" if call else ""))
+                self.functions.append(_function_of(layer))
+                own.append(at)
+                owners.append(feeder if layers[feeder].parameters else at)
+        self.layer = np.array(own, int)
+        # The layer whose weights make the units: for an activation layer, the one that feeds it.
+        self.owner = np.array(owners, int)
+        self.is_before_function = _flags(
+            not layers[at].activation and layers[at].followed_by for at in own
+        )
+        self.is_rectified = _flags(each in RECTIFIERS for each in self.functions)
+        self.mixes = _flags(_mixes(layers[at]) for at in own)
+
+        bounds = [BOUNDED.get(each or "", (np.nan, False)) for each in self.functions]
+        self.stretch = np.array([stretch for stretch, _ in bounds], float)
+        self.is_from_zero = _flags(from_zero for _, from_zero in bounds)
+        self.is_bounded = ~np.isnan(self.stretch)
+
+        last_trained = max((at for at in own if layers[at].parameters), default=-1)
+        self.is_hidden = self.layer < last_trained
+        last_norm = max((at for at in own if layers[at].kind == "normalization"), default=-1)
+        self.is_past_normalization = self.layer >= last_norm
+
+
+def _function_of(layer: Layer) -> str | None:
+    return layer.activation or layer.followed_by or ("tanh" if layer.kind == "recurrent" else None)
+
+
+def _mixes(layer: Layer) -> bool:
+    return layer.kind in ("dense", "convolution", "recurrent")
+
+
+def _flags(values: Iterable[object]) -> Array:
+    return np.fromiter(map(bool, values), bool)

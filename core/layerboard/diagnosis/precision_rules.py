@@ -1,0 +1,101 @@
+"""The `precision` rule: what 16-bit floats cannot hold."""
+
+import numpy as np
+
+from layerboard.diagnosis.snapshot import FLOAT16, Past, Snapshot
+from layerboard.diagnosis.symptom import Explanation, Symptom, figure
+from layerboard.diagnosis.update_rules import is_warming_up
+from layerboard.events.table import DTYPES
+
+FLOAT16_MAX = 65_504.0
+NEAR_OVERFLOW = FLOAT16_MAX / 4
+# Sixteen times float16's smallest value: four bits are left of a number this small.
+NEAR_UNDERFLOW = 2.0**-20
+SHARE_UPDATED = 0.1
+
+
+def near_overflow(now: Snapshot, past: Past) -> Symptom | None:
+    """A float16 activation or weight is within two doublings of the largest that it can be.
+
+    The lowest float16 itself is the usual mask before a softmax, and does not count.
+    """
+    network, found = now.network, []
+    for columns, sites in ((now.weights, network.parameters), (now.activations, network.outputs)):
+        if (half := columns.dtype == FLOAT16).any():
+            peak = np.where(columns.min < -0.99 * FLOAT16_MAX, columns.max, columns.peak)
+            near = np.flatnonzero(half & (peak >= NEAR_OVERFLOW / 2))
+            found += [(sites.layer[at], sites.tags[at], peak[at]) for at in near]
+    if not found:
+        return None
+    high = sorted((each for each in found if each[2] >= NEAR_OVERFLOW), key=lambda each: each[0])
+
+    def explain(index: int) -> Explanation:
+        _, tag, peak = high[index]
+        return Explanation(
+            f"{tag} reaches {peak:,.0f}, and float16 overflows at {FLOAT16_MAX:,.0f}.",
+            "Use bfloat16, keep this layer in float32, or scale down its inputs or weights.",
+            {"largest": float(peak), "expected_below": NEAR_OVERFLOW},
+        )
+
+    layers, lingering = (np.array([each[0] for each in part], int) for part in (high, found))
+    return Symptom(layers, explain, lingering=lingering)
+
+
+def gradients_underflow(now: Snapshot, past: Past) -> Symptom | None:
+    """A layer computes in float16 with no loss scale, and its gradients are rounded to nothing.
+
+    Most of them are zero, and the others have always been near float16's smallest value. A layer
+    whose gradient is all zeros counts only beside such a one, since it may just be cut off.
+    """
+    parameters, outputs, gradients = now.network.parameters, now.network.outputs, now.gradients
+    half = now.activations.dtype == FLOAT16
+    if (now.facts.loss_scale or 1) > 1 or not (half.any() or now.has_half_weights.any()):
+        return None
+    in_half = np.isin(parameters.layer, outputs.layer[half]) | (gradients.dtype == FLOAT16)
+    zero_share = gradients.zeros / gradients.count
+    tiny = past.best_gradient_norm / np.sqrt(gradients.count) < NEAR_UNDERFLOW
+    lost = in_half & tiny & (zero_share > 0.5) & (gradients.peak < NEAR_UNDERFLOW)
+    faint = in_half & (gradients.norm > 0) & (gradients.peak < 16 * NEAR_UNDERFLOW)
+    if not faint.any():
+        return None
+    chosen = np.flatnonzero(lost & parameters.is_matrix)[::-1]
+
+    def explain(index: int) -> Explanation:
+        at = chosen[index]
+        return Explanation(
+            f"{zero_share[at]:.0%} of the gradient of {parameters.tags[at]} is zero and none is "
+            f"above {gradients.peak[at]:.1e}, where float16 rounds values away.",
+            "Scale the loss (GradScaler or LossScaleOptimizer), or use bfloat16.",
+            {
+                "zero_share": figure(zero_share[at]),
+                "largest": figure(gradients.peak[at]),
+                "expected_above": figure(NEAR_UNDERFLOW),
+            },
+        )
+
+    return Symptom(parameters.layer[chosen], explain, samples=3, steps=2)
+
+
+def updates_rounded_away(now: Snapshot, past: Past) -> Symptom | None:
+    """A 16-bit matrix has never had more than `SHARE_UPDATED` of its values changed by a step.
+
+    A bfloat16 ignores an update below about 1/400 of itself, and a float16 one below 1/3,000. Only
+    values that have a gradient are counted, and a warm-up is waited for.
+    """
+    parameters, best = now.network.parameters, past.best_share_updated
+    stuck = parameters.is_matrix & now.has_half_weights & (best < SHARE_UPDATED)
+    if not stuck.any() or now.facts.learning_rate == 0 or is_warming_up(now, past):
+        return None
+    chosen = np.flatnonzero(stuck & ~parameters.named(now.facts.unoptimized))
+
+    def explain(index: int) -> Explanation:
+        at = chosen[index]
+        return Explanation(
+            f"No sampled step has changed more than {best[at]:.1%} of {parameters.tags[at]}: in "
+            f"{DTYPES[int(now.weights.dtype[at])]} the rest of the update is rounded away.",
+            "Keep the weights in float32 and use mixed precision, or an optimizer with master "
+            "weights or stochastic rounding.",
+            {"share_updated": figure(best[at]), "expected_above": SHARE_UPDATED},
+        )
+
+    return Symptom(parameters.layer[chosen], explain, samples=4, steps=8)
