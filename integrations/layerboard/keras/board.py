@@ -1,0 +1,118 @@
+"""`Board`: the callback."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from layerboard.diagnosis.finding import Finding
+from layerboard.keras.training import Training
+from layerboard.lifetime import at_exit
+from layerboard.notices import needs
+from layerboard.recorder.options import Keywords, Options
+from layerboard.recorder.recorder import Recorder
+
+with needs("keras", "keras"):
+    try:
+        from keras.callbacks import Callback
+    except ModuleNotFoundError as missing:
+        if missing.name != "keras":
+            raise
+        try:
+            from tf_keras.callbacks import Callback
+        except ModuleNotFoundError:
+            raise missing from None
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Logs = Mapping[str, Any] | None
+
+_NO_STEP = "`fit` ran no step that the schedule samples. Check the data, or pass a smaller `every`."
+
+
+class Board(Callback):  # type: ignore[misc]
+    """Logs every layer's weights, activations, gradients and updates during `fit`.
+
+        model.fit(x, y, callbacks=[Board()])
+
+    It needs no data of its own. docs/options.md explains the options.
+    """
+
+    def __init__(self, logdir: Any = None, /, **options: "Unpack[Keywords]") -> None:
+        super().__init__()
+        self._recorder = Recorder(Options.parse({"logdir": logdir, **options}), "keras")
+        # `Callback.model` makes JAX wait for its state at every read.
+        self._fitted: Any = None
+        self._training: Training | None = None
+        self._next_step = 0
+        self._stage = "idle"
+        # Keras 2 would otherwise fetch every batch's logs for us.
+        self._supports_tf_logs = True
+
+    @property
+    def logdir(self) -> str:
+        """The folder in use, which is settled when training starts."""
+        return self._recorder.logdir
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the diagnosis has found so far, the likeliest cause first."""
+        return self._recorder.findings
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._fitted = model
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._stage = "starting"
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        # Not sooner: `BackupAndRestore` sets the counter in its own `on_train_begin`.
+        if self._stage == "starting":
+            self._stage = "failed"
+            with self._recorder.notices.guard("attach to the model"):
+                self._attach()
+                self._stage = "training"
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        # There is no `on_train_batch_end`: having one makes Keras wait for the device every step.
+        if self._training and self._stage == "training":
+            self._training.intercept()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._training and self._stage == "training":
+            with self._recorder.notices.guard("log an epoch's metrics"):
+                self._training.end_epoch(logs or {})
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._finish()
+        self._recorder.deliver()
+
+    def _attach(self) -> None:
+        training = self._training
+        if training:
+            training.withdraw()
+            self._next_step = training.step
+        if not (training and training.follows(self._fitted)):
+            self._training = training = Training(self._fitted, self._recorder)
+        first_fit = not self._recorder.started
+        training.start(self._next_step)
+        if first_fit:
+            # Keras does not tell its callbacks about a `fit` that ends in an exception.
+            at_exit(self._finish)
+
+    def _finish(self) -> None:
+        stage, self._stage = self._stage, "idle"
+        if self._training and stage == "training":
+            with self._recorder.notices.guard("log the final weights"):
+                self._training.end()
+            self._recorder.finish(_NO_STEP)
+
+    # Keras 2 asks every callback these.
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False

@@ -1,0 +1,248 @@
+"""What one batch's forward and backward pass show, on one replica."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from layerboard.keras import flow, taps
+from layerboard.keras.optimizers import unwrapped
+from layerboard.keras.structure import Place, dtype_name
+from layerboard.keras.subject import Subject
+from layerboard.recorder.sample import ParameterId
+from layerboard.recorder.tags import MOST_ACTIVATIONS
+
+_UNITS_LAST = frozenset({"dense", "embedding", "recurrent", "attention"})
+_NUMBERS = ("float", "bfloat", "int", "uint", "bool")
+
+
+class Output(NamedTuple):
+    """Which activation a tensor is. Compilers sort the keys of what they return, so by `order`."""
+
+    order: int
+    layer: str
+    number: int
+    unit_axis: int | None
+
+
+class Seen(NamedTuple):
+    """Tensors or their readings. An activation has one per replica, and a gradient may be None."""
+
+    activations: dict[Output, list[Any]]
+    gradients: dict[ParameterId, Any]
+
+
+@dataclass
+class _Frame:
+    place: Place
+    reads: list[Hashable]
+    # What a block was given or got from its sublayers. Any other output of it is new.
+    old: set[Hashable]
+
+
+def as_it_is(tensor: Any, unit_axis: int | None = None) -> Any:
+    return tensor
+
+
+class Capture:
+    """`keep` is given each tensor as it appears. Unless `applies`, optimizers are not run."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        graph: flow.Graph,
+        keep: Callable[[Any, int | None], Any] = as_it_is,
+        applies: bool = True,
+        before_update: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.seen = Seen({}, {})
+        # The gradients as they were handed over, before our own arithmetic.
+        self.handed: dict[ParameterId, Any] = {}
+        self._subject, self._graph, self._keep = subject, graph, keep
+        self._applies, self._before_update = applies, before_update
+        self._frames: list[_Frame] = []
+        self._visits: list[flow.Visit] = []
+        self._inputs: dict[Hashable, str] = {}
+        self._outputs_of: Counter[str] = Counter()
+        self._strangers: set[int] = set()
+        self._channels_first = False
+        self._applying = False
+        self._layer_guard = subject.notices.guard("capture a layer's output")
+
+    def listening(self) -> AbstractContextManager[None]:
+        subject = self._subject
+        return taps.listening(self, subject.library.layers.Layer, subject.optimizers.all)
+
+    def flow(self) -> flow.Flow:
+        return flow.observed(self._visits, self._inputs, self._graph)
+
+    def on_call(
+        self,
+        layer: Any,
+        inputs: Any,
+        call: Callable[[], Any],
+        outputs_in: Callable[[Any], Any] = as_it_is,
+    ) -> Any:
+        frame = None
+        with self._layer_guard:
+            frame = self._enter(layer, inputs)
+        if frame is None:
+            return call()
+        self._frames.append(frame)
+        try:
+            result = call()
+        finally:
+            self._frames.pop()
+        with self._layer_guard:
+            self._leave(frame, outputs_in(result))
+        return result
+
+    def on_stateless_call(self, layer: Any, inputs: Any, call: Callable[[], Any]) -> Any:
+        return self.on_call(layer, inputs, call, outputs_in=lambda result: result[0])
+
+    def on_apply(
+        self, optimizer: Any, state: Any, gradients: Any, variables: Any, apply: Callable[[], Any]
+    ) -> Any:
+        if self._applying:  # one of the optimizer's methods has called another
+            return apply()
+        with self._subject.notices.guard("capture the gradients"):
+            self._before_update()
+            if "gradients" in self._subject.kinds:
+                self._note_gradients(optimizer, state, gradients, variables)
+        if not self._applies:
+            return None
+        self._applying = True
+        try:
+            return apply()
+        finally:
+            self._applying = False
+
+    def _enter(self, layer: Any, inputs: Any) -> _Frame | None:
+        if self._frames and self._frames[-1].place.layer is layer:
+            return None  # an override that calls the base class's method again
+        place = self._place_of(layer)
+        if place is None or place.inner or self._is_recomputed(place):
+            return None
+        reads = self._nodes(inputs)
+        if place.parent is None:
+            self._name_inputs(inputs[0][:1])
+        return _Frame(place, reads, set(reads))
+
+    def _place_of(self, layer: Any) -> Place | None:
+        structure = self._subject.structure
+        if id(layer) not in structure.places and id(layer) not in self._strangers:
+            self._strangers.add(id(layer))
+            structure.scan()  # it may have been made just now, by the `build` of its parent
+        return structure.places.get(id(layer))
+
+    def _is_recomputed(self, place: Place) -> bool:
+        """The backward pass reruns a block's `call` directly, so its sublayers turn up alone."""
+        parent = place.parent
+        if self._frames or parent is None or parent.parent is None:
+            return False
+        return self._subject.private.recomputes(parent.layer)
+
+    def _name_inputs(self, inputs: Any) -> None:
+        named = inputs[0] if inputs and isinstance(inputs[0], Mapping) else {flow.INPUT: inputs}
+        for name, value in named.items():
+            for number, node in enumerate(self._nodes(value)):
+                self._inputs.setdefault(node, f"{name}_{number}" if number else str(name))
+
+    def _nodes(self, values: Any) -> list[Hashable]:
+        reached = map(self._graph.reach, self._tensors(values))
+        return [self._graph.node(each) for each in reached if each is not None]
+
+    def _tensors(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, Mapping | list | tuple):
+            for each in value.values() if isinstance(value, Mapping) else value:
+                yield from self._tensors(each)
+        elif self._graph.is_tensor(value):
+            yield value
+
+    def _leave(self, frame: _Frame, outputs: Any) -> None:
+        place = self._subject.structure.places[id(frame.place.layer)]
+        if data_format := getattr(place.layer, "data_format", None):
+            self._channels_first = data_format == "channels_first"
+        whole = place.closed or (place.parent is not None and place.kind == "attention")
+        kept = []
+        for tensor in map(self._graph.reach, self._tensors(outputs)):
+            if tensor is None:
+                self._report_unreachable(place)
+                continue
+            node = self._graph.node(tensor)
+            if self._frames:
+                self._frames[-1].old.add(node)
+            if whole or node not in frame.old:
+                kept.append((tensor, node))
+        if kept:
+            nodes = [node for _, node in kept]
+            reads = frame.reads if place.closed else nodes
+            self._visits.append(flow.Visit(place.name, reads, nodes, _shape_of(kept[0][0])))
+        if place.logged and "activations" in self._subject.kinds:
+            for tensor, _ in kept:
+                self._note_output(place, tensor)
+
+    def _note_output(self, place: Place, tensor: Any) -> None:
+        number = self._outputs_of[place.name]
+        if number >= MOST_ACTIVATIONS or not dtype_name(tensor.dtype).startswith(_NUMBERS):
+            return
+        self._outputs_of[place.name] += 1
+        rank = len(_shape_of(tensor) or ())
+        first = self._channels_first and place.kind not in _UNITS_LAST
+        axis = None if rank < 2 else 1 if first else rank - 1
+        output = Output(len(self.seen.activations), place.name, number, axis)
+        self.seen.activations[output] = [self._keep(tensor, axis)]
+
+    def _report_unreachable(self, place: Place) -> None:
+        if place.logged and "activations" in self._subject.kinds:
+            self._subject.notices.warn(
+                f"the output of {place.name} cannot be logged, as it is computed inside a compiled "
+                "loop, branch or function. Its weights and gradients are. To silence this, "
+                "`exclude` the layer.",
+                key="unreachable output",
+            )
+
+    def _note_gradients(self, optimizer: Any, state: Any, gradients: Any, variables: Any) -> None:
+        subject = self._subject
+        if variables is None:
+            variables = subject.private.variables_of(optimizer)
+        if any(id(each) not in subject.structure.weights for each in variables):
+            subject.structure.scan()
+        with contextlib.ExitStack() as stack:
+            if state is not None:
+                mapping = list(zip(optimizer.variables, state, strict=True))
+                stack.enter_context(subject.library.StatelessScope(mapping))
+            for gradient, variable in zip(gradients, variables, strict=False):
+                weight = subject.structure.weights.get(id(variable))
+                if weight is None or weight.id in self.seen.gradients:
+                    continue
+                if gradient is None:
+                    self.seen.gradients[weight.id] = None
+                elif (reached := self._graph.reach(gradient)) is not None:
+                    applied = self._as_applied(optimizer, reached, variable)
+                    if applied is not None:
+                        self.handed[weight.id] = reached
+                        self.seen.gradients[weight.id] = self._keep(applied, None)
+
+    def _as_applied(self, optimizer: Any, gradient: Any, variable: Any) -> Any:
+        """A gradient without the loss scale, and averaged with those accumulated before it."""
+        optimizers, inner = self._subject.optimizers, unwrapped(optimizer)
+        if optimizers.hands_scaled_gradients(optimizer):
+            gradient = self._graph.divide(gradient, optimizer.scale_loss(1.0))
+        if not (micro_batches := getattr(inner, "gradient_accumulation_steps", None)):
+            return gradient
+        earlier = self._subject.private.accumulator(inner, variable) if inner.built else 0
+        if earlier is None:
+            return None
+        total = self._subject.library.ops.add(gradient, getattr(earlier, "value", earlier))
+        return self._graph.reach(self._graph.divide(total, micro_batches))
+
+
+def _shape_of(tensor: Any) -> tuple[int | None, ...] | None:
+    """With the size of the batch left open, as Keras shows it."""
+    if getattr(tensor.shape, "rank", 0) is None:
+        return None
+    sizes = tuple(tensor.shape)
+    return (None, *sizes[1:]) if sizes else ()

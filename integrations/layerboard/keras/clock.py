@@ -1,0 +1,55 @@
+"""Counting steps, mostly without asking the device."""
+
+from layerboard.keras.engine import Engine
+from layerboard.keras.optimizers import unwrapped
+from layerboard.keras.subject import Subject
+
+
+class Clock:
+    """A step is one batch, even if the loss scaler skips it, or else one accumulated update."""
+
+    def __init__(self, subject: Subject, engine: Engine) -> None:
+        self._subject, self._engine = subject, engine
+        self.micro_batches = subject.optimizers.micro_batches
+        # A skipped micro-batch puts off the update, which only the optimizer knows.
+        self._asks_always = self.micro_batches > 1 and subject.optimizers.scales_dynamically
+        self.batches = 0
+        self._marked: list[int] | None = None
+
+    @property
+    def step(self) -> int:
+        return self.batches // self.micro_batches
+
+    def set(self, not_before: int) -> None:
+        """Take the step from the optimizers. A recompile resets them, hence `not_before`."""
+        # An optimizer may be unused, or be applied several times in a step.
+        counted = min(filter(None, self._counts()), default=0)
+        step, within = divmod(counted, self.micro_batches)
+        self.batches = max(step, not_before) * self.micro_batches + within
+
+    def upcoming(self, batches: int) -> range:
+        """The steps that the next `batches` belong to."""
+        return range(self.step, (self.batches + batches - 1) // self.micro_batches + 1)
+
+    def mark(self, batches_known: bool) -> None:
+        """Call before an execution."""
+        self._marked = self._counts() if self._asks_always or not batches_known else None
+
+    def advance(self, most_batches: int) -> None:
+        """Call after an execution."""
+        if self._marked:
+            moved = [now - then for now, then in zip(self._counts(), self._marked, strict=True)]
+            most_batches = min(most_batches, max(moved))
+        self.batches += most_batches
+
+    def _counts(self) -> list[int]:
+        counts = []
+        for optimizer in map(unwrapped, self._subject.optimizers.all):
+            per_update = getattr(optimizer, "gradient_accumulation_steps", None) or 1
+            counter = self._subject.private.batches_applied(optimizer) if per_update > 1 else None
+            with self._engine.reading(optimizer):
+                if counter is None:
+                    counts.append(int(self._engine.number(optimizer.iterations)) * per_update)
+                else:
+                    counts.append(int(self._engine.number(counter)))
+        return counts

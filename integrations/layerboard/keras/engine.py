@@ -1,0 +1,100 @@
+"""How one backend runs a training step, and how to see inside it without changing it.
+
+One call of Keras's `train_function` is an execution, which trains on `steps_per_execution` batches.
+An eager step is tapped as it runs. A compiled one is never touched, as recompiling it would change
+its rounding and its random streams: the batch is replayed beforehand, and the replay is undone.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from layerboard.keras.capture import Seen
+from layerboard.keras.flow import Graph
+from layerboard.keras.subject import Subject
+from layerboard.stats.reading import Reading
+
+Arguments = tuple[Any, ...]
+Replay = Callable[[Any], Seen]
+
+
+class Meter(Protocol):
+    def measure(self, tensor: Any, unit_axis: int | None = None) -> Reading: ...
+
+    def keep(self, weight: Any) -> Any: ...
+
+    def change(self, weight: Any, kept: Any) -> Reading: ...
+
+    def collect(self) -> None: ...
+
+
+class Engine:
+    meter: Meter
+    # Whether taps see the real step.
+    eager: bool
+    # Whether this is the process that writes, and whether it is the only one.
+    first_process = only_process = True
+    # Whether a step may still be running when its execution returns.
+    runs_ahead = False
+    # Whether `take` costs so little that it may be used just to count batches.
+    takes_freely = False
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._model = subject, subject.model
+
+    def split(self, arguments: Arguments) -> Sequence[Arguments]:
+        """One execution as several, where that makes no difference to training."""
+        return (arguments,)
+
+    def span(self) -> int:
+        """The most batches in the next execution."""
+        return int(self._model.steps_per_execution)
+
+    def enter(self, arguments: Arguments) -> None:
+        """An execution is about to run."""
+
+    def leave(self, result: Any) -> Any:
+        """An execution has run. Returns its logs."""
+        return result
+
+    def release(self) -> None:
+        """Keras is about to get the result, and may change the model's state."""
+
+    def hand_back(self) -> None:
+        """Make the model whole for the user, who may not let Keras get the result."""
+
+    def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
+        """The batches of an execution, and arguments that give Keras those same batches."""
+        raise NotImplementedError
+
+    def build(self, batch: Any, arguments: Arguments) -> None:
+        """Have the model make its weights, if it leaves that to the first step."""
+
+    def graph(self) -> Graph:
+        """For the tensors of an eager step."""
+        raise NotImplementedError
+
+    def rehearsal(self, applies: bool) -> AbstractContextManager[Replay]:
+        """A context that replays batches, and undoes it all at its end.
+
+        If `applies`, each replay also runs the optimizer, and `value` shows the outcome.
+        """
+        raise NotImplementedError
+
+    def value(self, variable: Any) -> Any:
+        """A variable's tensor at this point in training."""
+        return variable.value
+
+    def later(self, variables: Sequence[Any]) -> Callable[[], Sequence[float]]:
+        """The present values of scalar variables, which need not wait until they are asked for."""
+        numbers = [self.number(self.value(each)) for each in variables]
+        return lambda: numbers
+
+    def number(self, value: Any) -> float:
+        return float(self._subject.library.ops.convert_to_numpy(value))
+
+    @contextlib.contextmanager
+    def reading(self, optimizer: Any) -> Iterator[None]:
+        """A context in which the optimizer's own properties are up to date."""
+        yield

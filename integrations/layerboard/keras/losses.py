@@ -1,0 +1,98 @@
+"""Each step's own loss. Keras reports only the epoch's running mean, so it is taken from that."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from layerboard.keras.engine import Engine
+from layerboard.keras.subject import Subject
+from layerboard.recorder.recorder import Recorder
+
+# Each running mean's total and count, in turn.
+Tally = Callable[[], Sequence[float]]
+# The tallies before and after one execution, and its logs.
+Part = tuple[Tally | None, Tally, Mapping[str, Any]]
+
+
+class Losses:
+    def __init__(self, subject: Subject, engine: Engine, recorder: Recorder) -> None:
+        self._subject, self._engine, self._recorder = subject, engine, recorder
+        # For each loss in the logs, where the running means of its name are in a tally.
+        self._positions: dict[str, list[int]] | None = None
+        self._variables: list[Any] = []
+        self._before: Tally | None = None
+        self._parts: list[Part] = []
+        self._unchecked: tuple[int, Mapping[str, Callable[[], float]]] | None = None
+
+    def restart(self) -> None:
+        self._positions, self._variables, self._before = None, [], None
+
+    def before_execution(self) -> None:
+        # Read anew each time, as a callback's `evaluate` resets the means.
+        self._before = self._tally() if self._positions else None
+
+    def after_execution(self, logs: Mapping[str, Any]) -> None:
+        if self._positions is None:
+            self._find(logs)  # Keras 2 makes its metrics during the first step
+        self._parts.append((self._before, self._tally(), logs))
+
+    def log(self, step: int, wait: bool) -> None:
+        """Log the executions since the last call as `step`. Unless `wait`, they may still run."""
+        self.check()
+        parts, self._parts = self._parts, []
+        losses = {
+            name: partial(self._loss, name, positions, parts)
+            for name, positions in (self._positions or {}).items()
+            if _started_finite(positions, parts)
+        }
+        if self._engine.runs_ahead and not wait:
+            self._unchecked = (step, {name: cache(loss) for name, loss in losses.items()})
+            self._recorder.scalars(*self._unchecked, quiet=True)
+        else:
+            self._recorder.scalars(step, _evaluated(losses), quiet=True)
+
+    def check(self) -> None:
+        """Tell the recorder if the loss that it got unread is not finite. It would see that late."""
+        unchecked, self._unchecked = self._unchecked, None
+        if unchecked and not all(map(math.isfinite, (values := _evaluated(unchecked[1])).values())):
+            self._recorder.scalars(unchecked[0], values, quiet=True)
+
+    def _find(self, logs: Mapping[str, Any]) -> None:
+        model, mean = self._subject.model, self._subject.library.metrics.Mean
+        names = ["loss"] if "loss" in logs else [each for each in logs if "loss" in each.lower()]
+        self._positions = {name: [] for name in names if not _is_array(logs[name])}
+        for metric in {id(each): each for each in model.metrics}.values():
+            if isinstance(metric, mean) and metric.name in self._positions:
+                self._positions[metric.name].append(len(self._variables))
+                self._variables += [metric.total, metric.count]
+
+    def _tally(self) -> Tally:
+        return self._engine.later(self._variables) if self._variables else tuple
+
+    def _loss(self, name: str, positions: Sequence[int], parts: Sequence[Part]) -> float:
+        total = count = 0.0
+        for before, after, logs in parts:
+            ends = after()
+            starts = before() if before else [0.0] * len(ends)
+            if weight := sum(ends[at + 1] - starts[at + 1] for at in positions):
+                total += sum(ends[at] - starts[at] for at in positions)
+                count += weight
+            else:  # the step returns its loss as it is
+                total += self._engine.number(logs[name])
+                count += 1
+        return total / count
+
+
+def _started_finite(positions: Sequence[int], parts: Sequence[Part]) -> bool:
+    """A total that is NaN or infinite stays so for the epoch, and says nothing about later steps."""
+    before = parts[0][0]
+    return before is None or all(math.isfinite(before()[at]) for at in positions)
+
+
+def _evaluated(losses: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    return {name: loss() for name, loss in losses.items()}
+
+
+def _is_array(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) > 0

@@ -1,0 +1,45 @@
+"""Finding a model's optimizers, and what their settings mean for the gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from layerboard.keras.private import held_by
+
+_CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside a loss scaler."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+class Optimizers:
+    def __init__(self, layers: Sequence[Any], has_stock_step: bool, is_keras_2: bool) -> None:
+        """`layers` starts with the model."""
+        self._is_keras_2 = is_keras_2
+        compiled = getattr(layers[0], "optimizer", None)
+        held = (
+            [compiled] if has_stock_step else [compiled, *(x for y in layers for x in held_by(y))]
+        )
+        found = {id(each): each for each in held if hasattr(type(each), "apply_gradients")}
+        self.all = list(found.values())
+        if len(found) > 1 and type(unwrapped(compiled)).__name__ == "RMSprop":
+            # What a bare `super().compile()` leaves, in a model that brings optimizers of its own.
+            self.all.append(self.all.pop(0))
+        # The one whose learning rate, loss scale and accumulation are the run's.
+        self.first: Any = self.all[0] if self.all else None
+        inner = unwrapped(self.first)
+        self.scales_dynamically = inner is not self.first and getattr(self.first, "dynamic", True)
+        self.micro_batches: int = getattr(inner, "gradient_accumulation_steps", None) or 1
+        # A step of the user's own may have clipped before it called the optimizer.
+        clips = any(getattr(inner, name, None) for name in _CLIPPING)
+        self.clipping = "before" if has_stock_step or clips else "after"
+
+    def hands_scaled_gradients(self, optimizer: Any) -> bool:
+        """Keras 2 unscales them before it calls the optimizer."""
+        return not self._is_keras_2 and self.scales(optimizer)
+
+    @staticmethod
+    def scales(optimizer: Any) -> bool:
+        fixed = getattr(optimizer, "loss_scale_factor", None)
+        return unwrapped(optimizer) is not optimizer or fixed is not None

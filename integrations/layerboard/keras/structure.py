@@ -1,0 +1,174 @@
+"""A model's layers and parameters, and their names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from layerboard.keras.private import Private
+from layerboard.layers import ROOT, Layer, Parameter, Shape, activation_named, kind_of
+from layerboard.recorder.sample import ParameterId
+from layerboard.recorder.selection import Selection
+
+_LEARNED_BY_NORMALIZATION = frozenset({"gamma", "beta", "scale", "kernel", "weight", "bias"})
+_WRAPPERS = frozenset({"Wrapper", "RNN"})
+
+
+class Weight(NamedTuple):
+    id: ParameterId
+    variable: Any
+    trainable: bool
+    logged: bool
+
+
+@dataclass(eq=False)
+class Place:
+    """A layer, and where it stands in the model."""
+
+    layer: Any
+    name: str
+    parent: "Place | None"
+    logged: bool
+    has_sublayers: bool
+    # It is part of a layer that shows as a whole, as a cell is of its LSTM.
+    inner: bool
+    weights: list[Weight] = field(default_factory=list)
+
+    @cached_property
+    def kind(self) -> str:
+        return kind_of(type(self.layer), self.has_sublayers)
+
+    @cached_property
+    def closed(self) -> bool:
+        """Whether the calls of its sublayers are its own business."""
+        of_keras = [base for base in type(self.layer).__mro__ if is_from_keras(base)]
+        return not self.has_sublayers or any(
+            base.__name__ in _WRAPPERS or kind_of(base, True) != "block" for base in of_keras
+        )
+
+
+class Structure:
+    def __init__(self, model: Any, library: Any, selection: Selection, private: Private) -> None:
+        self._model, self._library = model, library
+        self._selection, self._private = selection, private
+        # By the `id` of the layer, and of the variable.
+        self.places: dict[int, Place] = {}
+        self.weights: dict[int, Weight] = {}
+        self.scan()
+
+    @property
+    def layers(self) -> list[Any]:
+        return [place.layer for place in self.places.values()]
+
+    def scan(self) -> None:
+        """Look again: layers and weights appear as a model is built."""
+        self.places, self.weights = {}, {}
+        self._names = {ROOT}
+        self._trainable = set(map(id, _weights_of(self._model, "trainable_weights")))
+        # Keras 2 counts the variables of metrics among a model's weights.
+        self._not_parameters = {id(each) for one in self._model.metrics for each in one.variables}
+        self._add(self._model, ROOT, None, ())
+
+    def describe(self, shapes: dict[str, Shape], followed_by: dict[str, str]) -> list[Layer]:
+        return [
+            Layer(
+                name=place.name,
+                type=type(place.layer).__name__,
+                kind=place.kind,
+                activation=_activation_of(place),
+                followed_by=followed_by.get(place.name),
+                output_shape=shapes.get(place.name),
+                parameters=tuple(map(_describe, place.weights)),
+            )
+            for place in self.places.values()
+            if place.logged
+            and (place.weights or place.name in shapes or (place.closed and not place.inner))
+        ]
+
+    def _add(self, layer: Any, name: str, parent: Place | None, classes: Sequence[type]) -> None:
+        sublayers = [
+            each
+            for each in self._private.sublayers(layer, self._library.layers.Layer)
+            if not isinstance(each, self._library.layers.InputLayer | self._library.metrics.Metric)
+        ]
+        activation = getattr(layer, "activation", None)
+        # `Dense(activation=LeakyReLU())` is still one layer, but a block may have one by that name.
+        single = is_from_keras(type(layer)) and all(each is activation for each in sublayers)
+        self.places[id(layer)] = place = Place(
+            layer,
+            name,
+            parent,
+            logged=self._selection.admits(name, classes),
+            has_sublayers=bool(sublayers) and not single,
+            inner=parent is not None and (parent.inner or parent.closed),
+        )
+        for each in sublayers:
+            if id(each) not in self.places:
+                path = _unused(f"{name}.{each.name}" if parent else each.name, self._names)
+                self._add(each, path, place, (*classes, type(each)))
+        self._add_weights(place)
+
+    def _add_weights(self, place: Place) -> None:
+        """The sublayers have claimed theirs, so what is left is the layer's own."""
+        names: set[str] = set()
+        for variable in _weights_of(place.layer, "weights"):
+            key = id(variable)
+            if key in self.weights or key in self._not_parameters:
+                continue
+            name = variable.name.rpartition("/")[2].partition(":")[0]
+            if key not in self._trainable and _is_state(place.layer, variable, name):
+                self._not_parameters.add(key)
+                continue
+            identity = (place.name, _unused(name, names))
+            self.weights[key] = Weight(identity, variable, key in self._trainable, place.logged)
+            place.weights.append(self.weights[key])
+
+
+def is_from_keras(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("keras", "tf_keras")
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def _weights_of(layer: Any, which: str) -> Iterator[Any]:
+    try:
+        return iter(getattr(layer, which))
+    except ValueError:  # how Keras 2 says that a model is not built yet
+        return iter(())
+
+
+def _is_state(layer: Any, variable: Any, name: str) -> bool:
+    """Whether an untrained variable is a counter or running statistic, not a frozen parameter."""
+    if "float" not in dtype_name(variable.dtype):
+        return name not in ("kernel", "embeddings")  # which are quantized
+    return kind_of(type(layer)) == "normalization" and name not in _LEARNED_BY_NORMALIZATION
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    unique, number = name, 0
+    while unique in taken:
+        number += 1
+        unique = f"{name}_{number}"
+    taken.add(unique)
+    return unique
+
+
+def _describe(weight: Weight) -> Parameter:
+    variable = weight.variable
+    shape = tuple(variable.shape)
+    return Parameter(weight.id[1], shape, dtype_name(variable.dtype), weight.trainable)
+
+
+def _activation_of(place: Place) -> str | None:
+    """The function that ends a layer."""
+    if place.has_sublayers:
+        return None
+    function = getattr(place.layer, "activation", place.layer)
+    name = activation_named(getattr(function, "__name__", type(function).__name__))
+    if name == "relu" and getattr(function, "negative_slope", 0):
+        return "leaky_relu"
+    if name == "relu" and getattr(function, "max_value", None) == 6:
+        return "relu6"
+    return None if place.inner else name

@@ -1,0 +1,237 @@
+"""TensorFlow, under Keras 3 or Keras 2: a second `tf.function` replays the batch."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from layerboard.devices.tensorflow import Meter
+from layerboard.keras.capture import Capture, Seen
+from layerboard.keras.engine import Arguments, Engine, Replay
+from layerboard.keras.flow import Graph
+from layerboard.keras.private import unconverted
+from layerboard.keras.subject import Subject
+
+# These read a tensor's shape, not its values.
+_SHAPE_OPERATIONS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+
+
+class TensorFlowEngine(Engine):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self.meter = Meter()
+        self._strategy = self._model.distribute_strategy
+        self._compiled = not (self._model.run_eagerly or tf.config.functions_run_eagerly())
+        # Each replica has a thread of its own, which only a replay can listen to.
+        self.eager = not self._compiled and self._strategy.num_replicas_in_sync == 1
+        self.first_process = bool(self._strategy.extended.should_save_summary)
+        cluster = self._strategy.cluster_resolver
+        self.only_process = not (cluster and cluster.cluster_spec().jobs)
+        self._twins: dict[bool, Any] = {}
+        self._checkpoints: dict[Hashable, _Checkpoint] = {}
+        self._built = False
+
+    def span(self) -> int:
+        return int(self._model.steps_per_execution or 1)
+
+    def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
+        (iterator,) = arguments
+        batches = list(itertools.islice(iterator, self.span()))
+        if not batches:
+            return batches, arguments
+        if isinstance(iterator, tf.data.Iterator):
+            return batches, (iter(_dataset_of(batches, iterator.element_spec)),)
+        if isinstance(iterator, tf.distribute.DistributedIterator):
+            return batches, (self._distributed_like(iterator, batches),)
+        return batches, (iter(batches),)
+
+    def build(self, batch: Any, arguments: Arguments) -> None:
+        if self._built or not self._compiled:
+            return
+        self._built, subject = True, self._subject
+        if subject.is_keras_2:
+            # Keras 2 settles its seeds while it traces, so the real step has to go first.
+            self._model.train_tf_function.get_concrete_function(*arguments)
+        elif not all(each.built for each in subject.structure.layers[1:] or [self._model]):
+            self._twin(not subject.has_stock_step).get_concrete_function(_without_optionals(batch))
+        subject.structure.scan()
+
+    def graph(self) -> Graph:
+        return _Operations()
+
+    @contextlib.contextmanager
+    def rehearsal(self, applies: bool) -> Iterator[Replay]:
+        twin = self._twin(applies or not self._subject.has_stock_step)
+
+        def replay(batch: Any) -> Seen:
+            batch = _without_optionals(batch)
+            function = twin.get_concrete_function(batch) if self._compiled else twin
+            if function not in saved:
+                saved.add(function)
+                checkpoint = self._checkpoint_for(function)
+                undo.callback(checkpoint.restore, checkpoint.save())
+            seen: Seen = function(batch)
+            return seen
+
+        saved: set[Any] = set()
+        with contextlib.ExitStack() as undo:
+            yield replay
+
+    def value(self, variable: Any) -> Any:
+        return tf.convert_to_tensor(variable)
+
+    def number(self, value: Any) -> float:
+        return float(tf.convert_to_tensor(value).numpy())
+
+    def _twin(self, applies: bool) -> Any:
+        if applies not in self._twins:
+            twin = unconverted(lambda batch: self._on_all_replicas(batch, applies))
+            if self._compiled:
+                twin = tf.function(
+                    twin,
+                    autograph=self._subject.is_keras_2,
+                    jit_compile=bool(self._model.jit_compile) and not tf.distribute.has_strategy(),
+                    reduce_retracing=True,
+                )
+            self._twins[applies] = twin
+        return self._twins[applies]
+
+    def _on_all_replicas(self, batch: Any, applies: bool) -> Seen:
+        subject, strategy = self._subject, self._strategy
+        subject.structure.scan()
+        # A `train_step` that is a `tf.function` itself would show nothing of its inside.
+        step = self._model.train_step
+        step = subject.private.with_autograph(getattr(step, "python_function", step))
+        captures: list[Capture] = []
+
+        @unconverted
+        def on_replica(data: Any) -> dict[Any, Any]:
+            capture = Capture(subject, _Operations(), applies=applies)
+            captures.append(capture)
+            with capture.listening():
+                step(data)
+            return capture.seen.gradients
+
+        with subject.private.keeping_seeds_of_keras_2(subject.structure.layers):
+            gradients = strategy.run(on_replica, args=(batch,))
+        subject.flow = captures[0].flow()
+        outputs = [each.seen.activations for each in captures]
+        return Seen(
+            {key: [each[key][0] for each in outputs if key in each] for key in outputs[0]},
+            {
+                key: None if each is None else strategy.reduce("SUM", each, axis=None)
+                for key, each in gradients.items()
+            },
+        )
+
+    def _checkpoint_for(self, function: Any) -> "_Checkpoint":
+        if function not in self._checkpoints:
+            subject = self._subject
+            owners = [self._model, *self._model.metrics, *subject.optimizers.all]
+            held = [each for owner in owners for each in _variables_of(owner)]
+            if not subject.is_keras_2:
+                held = [each.value for each in held]
+            # A function's own list has those that nothing holds, such as a global generator's.
+            known = [*held, *getattr(function, "variables", ())]
+            parts = (y for x in known for y in self._strategy.experimental_local_results(x))
+            self._checkpoints[function] = _Checkpoint({id(each): each for each in parts}.values())
+        return self._checkpoints[function]
+
+    def _distributed_like(self, iterator: Any, batches: Sequence[Any]) -> Any:
+        local = self._strategy.experimental_local_results
+        parts = [part for batch in batches for part in local(batch)]
+        spec = tf.nest.map_structure(self._subject.private.replica_spec, iterator.element_spec)
+        again = self._strategy.distribute_datasets_from_function(lambda _: _dataset_of(parts, spec))
+        # In the original's very type, or Keras's function would be traced anew.
+        resources = tf.nest.flatten(relay := iter(again), expand_composites=True)
+        self._relay = relay  # it owns the resources
+        return tf.nest.pack_sequence_as(iterator, resources, expand_composites=True)
+
+
+class _Checkpoint:
+    """Variables' values. TensorFlow copies a buffer only if it is written while this holds it."""
+
+    def __init__(self, variables: Iterable[Any]) -> None:
+        variables = list(variables)
+
+        def restore(values: Sequence[Any]) -> None:
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value, read_value=False)
+
+        def save() -> list[Any]:
+            return [each.read_value() for each in variables]
+
+        self.save: Callable[[], list[Any]] = tf.function(save, autograph=False)
+        self.restore: Callable[[Sequence[Any]], None] = tf.function(restore, autograph=False)
+
+
+class _Operations(Graph):
+    """The tensors of the graph that is being traced, or eager ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def is_tensor(self, value: Any) -> bool:
+        if not isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor):
+            return False
+        graph = _graph_of(_values_of(value))
+        return graph is None or not graph.name.startswith("scratch_graph")
+
+    def reach(self, tensor: Any) -> Any:
+        if not isinstance(tensor, tf.IndexedSlices):
+            tensor = _values_of(tensor)
+        return tensor if _graph_of(_values_of(tensor)) in (None, self._graph) else None
+
+    def divide(self, gradient: Any, by: Any) -> Any:
+        by = tf.cast(by, gradient.dtype)
+        if isinstance(gradient, tf.IndexedSlices):
+            return tf.IndexedSlices(gradient.values / by, gradient.indices, gradient.dense_shape)
+        return gradient / by
+
+    def node(self, tensor: Any) -> Hashable:
+        return tensor.ref() if tf.is_symbolic_tensor(tensor) else super().node(tensor)
+
+    def parents(self, node: Any) -> Iterable[Hashable]:
+        if self.is_opaque(node) or self.operation(node) in _SHAPE_OPERATIONS:
+            return ()
+        return [each.ref() for each in node.deref().op.inputs]
+
+    def operation(self, node: Any) -> str:
+        return str(node.deref().op.type)
+
+
+def _graph_of(tensor: Any) -> Any:
+    return tensor.graph if tf.is_symbolic_tensor(tensor) else None
+
+
+def _values_of(tensor: Any) -> Any:
+    """What a ragged or sparse tensor stores."""
+    while isinstance(tensor, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices):
+        tensor = tensor.values
+    return tensor
+
+
+def _variables_of(owner: Any) -> Any:
+    variables = owner.variables
+    return variables() if callable(variables) else variables  # a method, on old optimizers
+
+
+def _without_optionals(batch: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda each: None if isinstance(each, tf.experimental.Optional) else each, batch
+    )
+
+
+def _dataset_of(batches: Sequence[Any], spec: Any) -> Any:
+    """A dataset of just these batches, whose type does not tell it from the one they came from."""
+    data = tf.data.experimental
+    singles = [tf.data.Dataset.from_tensors(batch) for batch in batches]
+    retyped = [data.from_variant(data.to_variant(each), spec) for each in singles]
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    return functools.reduce(tf.data.Dataset.concatenate, retyped).with_options(options)

@@ -1,0 +1,7 @@
+import keras
+
+from tests.keras import harness
+
+
+class TestContract(harness.KerasContract):
+    keras = keras
