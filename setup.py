@@ -5,14 +5,17 @@ import sys
 from setuptools import Extension, setup
 
 # No fused multiply-add: a value must fall in the same bucket as under NumPy.
-GCC_FLAGS = ["-O3", "-g0", "-fopenmp-simd", "-fno-trapping-math", "-ffp-contract=off"]
+GCC_FLAGS = [
+    *("-O3", "-g0", "-fopenmp-simd"),
+    *("-fno-trapping-math", "-fno-math-errno", "-ffp-contract=off"),
+]
 
 setup(
     ext_modules=[
         Extension(
             "layerboard.stats._kernel",
             sources=["core/layerboard/stats/_kernel.c"],
-            depends=["core/layerboard/stats/_passes.h"],
+            depends=["core/layerboard/stats/_passes.h", "core/layerboard/stats/_row.h"],
             extra_compile_args=[] if sys.platform == "win32" else GCC_FLAGS,
             py_limited_api=True,
             optional=True,

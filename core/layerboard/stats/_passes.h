@@ -1,8 +1,8 @@
 /* The two passes over an array, as plain loops that a compiler can vectorize.
  *
- * Each pass widens a block of values to doubles in the L1 cache and works on that, so one body of
- * code serves four formats and agrees with the NumPy reference. _kernel.c compiles the passes once
- * for each instruction set. */
+ * Values are widened to doubles as they are loaded, so one body of code serves four formats and
+ * agrees with the NumPy reference. Everything is inlined, which makes `format` a constant in each
+ * loop. _kernel.c compiles the passes once for each instruction set. */
 
 #include <math.h>
 #include <stddef.h>
@@ -13,17 +13,19 @@
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 #define PREFETCH(address) __builtin_prefetch(address)
+#define UNROLLED _Pragma("GCC unroll 16")
 #else
 #define INLINE static inline
 #define ALIGNED
 #define PREFETCH(address)
+#define UNROLLED
 #endif
 
 enum { BUCKETS = 32, BODY_BUCKETS = BUCKETS - 2 };
-enum { LANES = 32, BLOCK = 16 * LANES };
+/* A block is the unit of work: rows of independent lanes, small enough to stay in the L1 cache. */
+enum { LANES = 32, BLOCK = 16 * LANES, BLOCKS_AHEAD = 4, CACHE_LINE = 64 };
 
-typedef enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, FORMATS } Format;
-static const size_t WIDTHS[FORMATS] = {4, 8, 2, 2};
+typedef enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16 } Format;
 
 typedef struct {
     const char *data;
@@ -37,6 +39,10 @@ typedef struct {
     double *peak, *total;
 } Units;
 
+typedef struct {
+    double low, high;
+} Range;
+
 /* The sums are of finite values minus `shift`, which lies among them, so they do not cancel. */
 typedef struct {
     double shift, least, most, total, squares, zeros, nan, inf;
@@ -46,143 +52,170 @@ INLINE size_t fewer(size_t a, size_t b) { return a < b ? a : b; }
 INLINE double smaller(double a, double b) { return a < b ? a : b; }
 INLINE double larger(double a, double b) { return a > b ? a : b; }
 
+/* ---- Reading values ---- */
+
+INLINE size_t width_of(Format format) { return format == FLOAT64 ? 8 : format == FLOAT32 ? 4 : 2; }
+
 INLINE float from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
+/* Masks in place of branches, and no subnormal float on the way, which a processor may flush. */
 INLINE float from_half(uint32_t half) {
-    uint32_t magnitude = half & 0x7fff;
-    uint32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
-    float normal = from_bits((magnitude << 13) + (rebias << 23));
-    float value = magnitude < 0x400 ? (float)(int32_t)magnitude * 0x1p-24f : normal;
-    return half & 0x8000 ? -value : value;
+    uint32_t exponent = half & 0x7c00, rebias = (127 - 15) << 23, sign = (half & 0x8000) << 16;
+    uint32_t subnormal = 0u - (exponent == 0), special = 0u - (exponent == 0x7c00);
+    uint32_t bits = ((half & 0x7fff) << 13) + rebias + (special & rebias) + (subnormal & 1 << 23);
+    /* A subnormal half has been given a leading one, 2^-14, which is taken off again. */
+    return from_bits(sign | bits) - from_bits(subnormal & (sign | (127 - 14) << 23));
 }
 
-INLINE void widen(const Values *values, size_t start, size_t n, double *restrict block) {
-    const void *from = values->data + start * WIDTHS[values->format];
-    const float *singles = from;
-    const uint16_t *halves = from;
-    switch (values->format) {
-    case FLOAT32:
-        for (size_t i = 0; i < n; i++) block[i] = singles[i];
-        break;
-    case FLOAT16:
-        for (size_t i = 0; i < n; i++) block[i] = from_half(halves[i]);
-        break;
-    case BFLOAT16:
-        for (size_t i = 0; i < n; i++) block[i] = from_bits((uint32_t)halves[i] << 16);
-        break;
-    default:
-        memcpy(block, from, n * sizeof *block);
+INLINE double value_at(Values values, size_t i) {
+    const void *data = values.data;
+    switch (values.format) {
+    case FLOAT32: return ((const float *)data)[i];
+    case FLOAT64: return ((const double *)data)[i];
+    case FLOAT16: return from_half(((const uint16_t *)data)[i]);
+    default: return from_bits((uint32_t)((const uint16_t *)data)[i] << 16);
     }
 }
 
-/* Widens the block at `start` and returns its length. The next but one loads during the work. */
-INLINE size_t load_block(const Values *values, size_t start, double *block) {
-    size_t n = fewer(BLOCK, values->size - start), width = WIDTHS[values->format];
-    widen(values, start, n, block);
-    size_t end = fewer(start + 3 * BLOCK, values->size) * width;
-    for (size_t byte = (start + 2 * BLOCK) * width; byte < end; byte += 64)
-        PREFETCH(values->data + byte);
-    return n;
+/* Calls `pass` with the format spelled out, so that the compiler makes a copy for each. */
+#define BY_FORMAT(pass, values, ...)                                                     \
+    switch (values.format) {                                                             \
+    case FLOAT32: pass((Values){values.data, values.size, FLOAT32}, __VA_ARGS__); break; \
+    case FLOAT64: pass((Values){values.data, values.size, FLOAT64}, __VA_ARGS__); break; \
+    case FLOAT16: pass((Values){values.data, values.size, FLOAT16}, __VA_ARGS__); break; \
+    default: pass((Values){values.data, values.size, BFLOAT16}, __VA_ARGS__);            \
+    }
+
+INLINE Values slice(Values values, size_t start, size_t most) {
+    const char *data = values.data + start * width_of(values.format);
+    return (Values){data, fewer(most, values.size - start), values.format};
 }
 
-/* Moves the finite values to the front and returns how many they are. */
-INLINE size_t keep_finite(double *block, size_t n, size_t *nan) {
+/* The block at `start`. A later one is fetched from memory while this one is worked on. */
+INLINE Values block_at(Values values, size_t start) {
+    size_t later = start + BLOCKS_AHEAD * BLOCK, width = width_of(values.format);
+    if (later + BLOCK <= values.size)
+        for (size_t byte = 0; byte < BLOCK * width; byte += CACHE_LINE)
+            PREFETCH(values.data + later * width + byte);
+    return slice(values, start, BLOCK);
+}
+
+/* A copy in `room` of the finite values of a block. */
+INLINE Values finite_of(Values block, double *room, size_t *nan) {
     size_t kept = 0;
-    for (size_t i = 0; i < n; i++) {
-        double value = block[i];
+    for (size_t i = 0; i < block.size; i++) {
+        double value = value_at(block, i);
         *nan += value != value;
-        block[kept] = value;
+        room[kept] = value;
         kept += fabs(value) < INFINITY;
     }
-    return kept;
+    return (Values){(const char *)room, kept, FLOAT64};
 }
 
 /* ---- First pass: extremes, moments and units ---- */
 
-/* A survey in independent lanes, which are summed once at the end. */
 typedef struct {
     double least[LANES], most[LANES], total[LANES], squares[LANES], zeros[LANES];
 } Lanes;
 
-INLINE void survey_value(Lanes *restrict lanes, size_t lane, double value, double shift) {
-    double offset = value - shift;
-    lanes->least[lane] = smaller(value, lanes->least[lane]);
-    lanes->most[lane] = larger(value, lanes->most[lane]);
-    lanes->total[lane] += offset;
-    lanes->squares[lane] += offset * offset;
-    lanes->zeros[lane] += value == 0 ? 1.0 : 0.0;
-}
-
-INLINE void survey_block(Lanes *restrict lanes, const double *block, size_t n, double shift) {
-    size_t i = 0;
-    for (; i + LANES <= n; i += LANES) {
+/* Adds `rows` rows of `width` values, from `start` on, to the first `width` lanes. */
+INLINE void survey_rows(Lanes *restrict lanes, Values block, size_t start, size_t rows,
+                        size_t width, double shift) {
 #pragma omp simd
-        for (size_t lane = 0; lane < LANES; lane++) survey_value(lanes, lane, block[i + lane], shift);
+    for (size_t lane = 0; lane < width; lane++) {
+        double least = lanes->least[lane], most = lanes->most[lane], zeros = lanes->zeros[lane];
+        double total = lanes->total[lane], squares = lanes->squares[lane];
+        UNROLLED for (size_t row = 0; row < rows; row++) {
+            double value = value_at(block, start + row * LANES + lane), offset = value - shift;
+            least = smaller(least, value);
+            most = larger(most, value);
+            zeros += value == 0 ? 1.0 : 0.0;
+            total += offset;
+            squares += offset * offset;
+        }
+        lanes->least[lane] = least, lanes->most[lane] = most, lanes->zeros[lane] = zeros;
+        lanes->total[lane] = total, lanes->squares[lane] = squares;
     }
-    for (size_t lane = 0; i + lane < n; lane++) survey_value(lanes, lane, block[i + lane], shift);
 }
 
-INLINE void survey_units(const Units *units, const double *restrict block, size_t start, size_t n) {
+INLINE void survey_block(Lanes *restrict lanes, Values block, double shift) {
+    size_t i = 0;
+    for (; i + 4 * LANES <= block.size; i += 4 * LANES) survey_rows(lanes, block, i, 4, LANES, shift);
+    for (; i < block.size; i += LANES)
+        survey_rows(lanes, block, i, 1, fewer(LANES, block.size - i), shift);
+}
+
+/* Adds one value each to a stretch of units. */
+INLINE void add_across(Values values, double *restrict peak, double *restrict total) {
+    for (size_t i = 0; i < values.size; i++) {
+        double value = value_at(values, i);
+        peak[i] = larger(peak[i], value);
+        total[i] += value;
+    }
+}
+
+/* Adds a stretch of values to one unit. */
+INLINE void add_along(Values values, double *restrict peak, double *restrict total) {
+    double most = *peak, sum = 0;
+    if (values.size < LANES) { /* too few to pay for gathering the lanes */
+        for (size_t i = 0; i < values.size; i++)
+            most = larger(most, value_at(values, i)), sum += value_at(values, i);
+    } else {
+#pragma omp simd reduction(max : most) reduction(+ : sum)
+        for (size_t i = 0; i < values.size; i++)
+            most = larger(most, value_at(values, i)), sum += value_at(values, i);
+    }
+    *peak = most, *total += sum;
+}
+
+INLINE void survey_units(const Units *units, Values block, size_t start) {
     size_t unit = start / units->run % units->count, done = start % units->run;
-    while (n) {
-        size_t taken;
-        if (units->run == 1) { /* one value each for a stretch of units */
-            double *restrict peak = units->peak + unit, *restrict total = units->total + unit;
-            taken = fewer(n, units->count - unit);
-            for (size_t i = 0; i < taken; i++) {
-                peak[i] = larger(block[i], peak[i]);
-                total[i] += block[i];
-            }
-            unit += taken;
-        } else { /* a stretch of values for one unit */
-            double peak = -INFINITY, total = 0;
-            taken = fewer(n, units->run - done);
-#pragma omp simd reduction(max : peak) reduction(+ : total)
-            for (size_t i = 0; i < taken; i++) {
-                peak = larger(block[i], peak);
-                total += block[i];
-            }
-            units->peak[unit] = larger(peak, units->peak[unit]);
-            units->total[unit] += total;
-            done = 0;
-            unit++;
-        }
-        if (unit == units->count) unit = 0;
-        block += taken;
-        n -= taken;
+    for (size_t at = 0; at < block.size; done = 0) {
+        int across = units->run == 1;
+        Values stretch = slice(block, at, across ? units->count - unit : units->run - done);
+        if (across) add_across(stretch, units->peak + unit, units->total + unit);
+        else add_along(stretch, units->peak + unit, units->total + unit);
+        unit = across || unit + 1 == units->count ? 0 : unit + 1;
+        at += stretch.size;
     }
 }
 
 /* Unless `careful`, takes every value to be finite; if one is not, the total shows it. */
-INLINE void survey_pass(const Values *values, const Units *units, int careful, Survey *survey) {
-    ALIGNED double block[BLOCK];
+INLINE void survey_pass(Values values, const Units *units, int careful, Survey *survey) {
+    ALIGNED double room[BLOCK];
     ALIGNED Lanes lanes;
-    size_t nan = 0, finite = 0;
+    size_t nan = 0, finite = careful ? 0 : values.size;
     for (size_t lane = 0; lane < LANES; lane++) {
         lanes.least[lane] = INFINITY, lanes.most[lane] = -INFINITY;
         lanes.total[lane] = lanes.squares[lane] = lanes.zeros[lane] = 0;
     }
-    for (size_t start = 0; start < values->size; start += BLOCK) {
-        size_t n = load_block(values, start, block);
-        if (careful) n = keep_finite(block, n, &nan);
-        else if (units->count) survey_units(units, block, start, n);
-        survey_block(&lanes, block, n, survey->shift);
-        finite += n;
+    for (size_t start = 0; start < values.size; start += BLOCK) {
+        Values block = block_at(values, start);
+        if (careful) {
+            Values kept = finite_of(block, room, &nan);
+            survey_block(&lanes, kept, survey->shift);
+            finite += kept.size;
+        } else {
+            survey_block(&lanes, block, survey->shift);
+            if (units) survey_units(units, block, start);
+        }
     }
-    Survey sum = {.shift = survey->shift, .least = INFINITY, .most = -INFINITY};
-    for (size_t lane = 0; lane < LANES; lane++) {
-        sum.least = smaller(lanes.least[lane], sum.least);
-        sum.most = larger(lanes.most[lane], sum.most);
-        sum.total += lanes.total[lane];
-        sum.squares += lanes.squares[lane];
-        sum.zeros += lanes.zeros[lane];
+    UNROLLED for (int halvings = 1; halvings <= 5; halvings++) {
+        for (size_t half = LANES >> halvings, lane = 0; lane < half; lane++) {
+            lanes.least[lane] = smaller(lanes.least[lane], lanes.least[lane + half]);
+            lanes.most[lane] = larger(lanes.most[lane], lanes.most[lane + half]);
+            lanes.total[lane] += lanes.total[lane + half];
+            lanes.squares[lane] += lanes.squares[lane + half];
+            lanes.zeros[lane] += lanes.zeros[lane + half];
+        }
     }
-    sum.nan = (double)nan, sum.inf = (double)(values->size - finite - nan);
-    *survey = sum;
+    *survey = (Survey){survey->shift,    lanes.least[0], lanes.most[0], lanes.total[0],
+                       lanes.squares[0], lanes.zeros[0], (double)nan,
+                       (double)(values.size - finite - nan)};
 }
 
 /* ---- Second pass: buckets ----
@@ -197,7 +230,8 @@ typedef struct {
     uint32_t sixteens[8][LANES];
 } Counters;
 
-enum { BLOCKS_PER_DRAIN = 255 };
+/* A byte of `sixteens` gains at most one per block. A few values are quicker counted one by one. */
+enum { BLOCKS_PER_DRAIN = 255, FEW_VALUES = 128 };
 #define BYTE_ONES 0x01010101u
 
 /* Adds a and b into a digit, and returns the carry. */
@@ -217,54 +251,84 @@ INLINE uint32_t add_eight(uint32_t *ones, uint32_t *twos, uint32_t *fours, const
     return add_bits(fours, first, add_four(ones, twos, words + 4 * LANES));
 }
 
-INLINE void count_block(Counters *restrict c, const uint32_t *restrict words) {
-    ALIGNED uint32_t carries[LANES];
+INLINE void add_block(Counters *restrict c, const uint32_t *restrict words) {
+#pragma omp simd
     for (size_t lane = 0; lane < LANES; lane++) {
         uint32_t *ones = c->ones + lane, *twos = c->twos + lane, *fours = c->fours + lane;
         uint32_t first = add_eight(ones, twos, fours, words + lane);
         uint32_t second = add_eight(ones, twos, fours, words + lane + 8 * LANES);
-        carries[lane] = add_bits(c->eights + lane, first, second);
+        uint32_t carry = add_bits(c->eights + lane, first, second);
+        UNROLLED for (int j = 0; j < 8; j++) c->sixteens[j][lane] += carry >> j & BYTE_ONES;
     }
-    for (int j = 0; j < 8; j++)
-        for (size_t lane = 0; lane < LANES; lane++)
-            c->sixteens[j][lane] += carries[lane] >> j & BYTE_ONES;
 }
 
 INLINE void drain(Counters *restrict c, double *restrict counts) {
     for (int j = 0; j < 8; j++) {
-        ALIGNED uint32_t rest[LANES];
-        for (size_t lane = 0; lane < LANES; lane++)
-            rest[lane] = (c->ones[lane] >> j & BYTE_ONES) + 2 * (c->twos[lane] >> j & BYTE_ONES) +
-                         4 * (c->fours[lane] >> j & BYTE_ONES) +
-                         8 * (c->eights[lane] >> j & BYTE_ONES);
-        for (int k = 0; k < 4; k++) {
-            uint32_t sum = 0;
-#pragma omp simd reduction(+ : sum)
-            for (size_t lane = 0; lane < LANES; lane++)
-                sum += 16 * (c->sixteens[j][lane] >> 8 * k & 0xff) + (rest[lane] >> 8 * k & 0xff);
-            counts[8 * k + j] += sum;
+        /* Two bytes at a time, each with 16 bits to be summed in. */
+        for (int k = 0; k < 2; k++) {
+            uint32_t rest = 0, sixteens = 0, pair = 0x00010001u;
+            int bit = 8 * k + j;
+            for (size_t lane = 0; lane < LANES; lane++) {
+                rest += (c->ones[lane] >> bit & pair) + 2 * (c->twos[lane] >> bit & pair) +
+                        4 * (c->fours[lane] >> bit & pair) + 8 * (c->eights[lane] >> bit & pair);
+                sixteens += c->sixteens[j][lane] >> 8 * k & 0xff * pair;
+            }
+            counts[bit] += 16 * (sixteens & 0xffff) + (rest & 0xffff);
+            counts[bit + 16] += 16 * (sixteens >> 16) + (rest >> 16);
         }
     }
-    memset(c, 0, sizeof *c);
 }
 
-INLINE void count_pass(const Values *values, double low, double high, int careful, double *counts) {
-    ALIGNED double block[BLOCK];
+/* The arithmetic of reading.bucket_of. Gives each value's bucket, or a word with that bit set. */
+INLINE void find_buckets(Values block, Range body, int as_bits, uint32_t *restrict words) {
+    double per_bucket = body.high > body.low ? BODY_BUCKETS / (body.high - body.low) : 1.0;
+    /* Clamping the position instead, between constants, leads GCC to slow comparisons. */
+    double lowest = -0.5 / per_bucket, highest = (BODY_BUCKETS + 0.5) / per_bucket;
+    for (size_t i = 0; i < block.size; i++) {
+        double offset = smaller(larger(value_at(block, i) - body.low, lowest), highest);
+        int32_t bucket = (int32_t)(offset * per_bucket + 1.0);
+        words[i] = as_bits ? 1u << bucket : (uint32_t)bucket;
+    }
+}
+
+INLINE void count_pass(Values values, Range body, int careful, double *counts) {
+    ALIGNED double room[BLOCK];
     ALIGNED uint32_t words[BLOCK];
     ALIGNED Counters counters;
-    double per_bucket = high > low ? BODY_BUCKETS / (high - low) : 1.0;
-    size_t nan = 0, blocks = 0;
-    memset(&counters, 0, sizeof counters);
-    for (size_t start = 0; start < values->size; start += BLOCK) {
-        size_t n = load_block(values, start, block);
-        if (careful) n = keep_finite(block, n, &nan);
-        for (size_t i = 0; i < n; i++) {
-            double position = (block[i] - low) * per_bucket + 1.0;
-            words[i] = 1u << (int32_t)smaller(larger(position, 0), BUCKETS - 1);
-        }
-        if (n < BLOCK) memset(words + n, 0, (BLOCK - n) * sizeof *words);
-        count_block(&counters, words);
-        if (++blocks % BLOCKS_PER_DRAIN == 0) drain(&counters, counts);
+    if (values.size <= FEW_VALUES && !careful) {
+        uint32_t tally[BUCKETS] = {0};
+        find_buckets(values, body, 0, words);
+        for (size_t i = 0; i < values.size; i++) tally[words[i]]++;
+        for (size_t bucket = 0; bucket < BUCKETS; bucket++) counts[bucket] = tally[bucket];
+        return;
     }
-    drain(&counters, counts);
+    for (size_t start = 0, nan = 0; start < values.size;) {
+        memset(&counters, 0, sizeof counters);
+        for (int n = 0; n < BLOCKS_PER_DRAIN && start < values.size; n++, start += BLOCK) {
+            Values block = block_at(values, start);
+            if (careful) find_buckets(block = finite_of(block, room, &nan), body, 1, words);
+            else find_buckets(block, body, 1, words);
+            if (block.size < BLOCK)
+                memset(words + block.size, 0, (BLOCK - block.size) * sizeof *words);
+            add_block(&counters, words);
+        }
+        drain(&counters, counts);
+    }
+}
+
+/* ---- Updates: every `stride`-th value of a weight, before a step and after it ---- */
+
+INLINE void copy_sample(Values weight, size_t stride, char *restrict kept) {
+    size_t width = width_of(weight.format);
+    for (size_t i = 0; i < weight.size; i += stride, kept += width)
+        memcpy(kept, weight.data + i * width, width);
+}
+
+INLINE void subtract_sample(Values weight, size_t stride, const char *kept, double *restrict change) {
+    Values before = {kept, (weight.size + stride - 1) / stride, weight.format};
+    if (stride == 1) /* apart, to be vectorized */
+        for (size_t i = 0; i < before.size; i++) change[i] = value_at(weight, i) - value_at(before, i);
+    else
+        for (size_t i = 0; i < before.size; i++)
+            change[i] = value_at(weight, i * stride) - value_at(before, i);
 }

@@ -1,47 +1,82 @@
 """Where the body of a distribution lies: the range that the even buckets divide.
 
-The body is the mean ± 4 standard deviations, within the extremes. That depends on the values alone,
-not on their layout, so every framework gets the same edges. But one outlier can inflate the
+The body is the mean ± 4 standard deviations, within the extremes. But one outlier can inflate the
 deviation without limit, so a small probe of the values gives a second opinion, the fence, which
-replaces a body more than twice as wide.
+replaces a body that is much wider. `_row.h` has the same rules in C.
 """
+
+import math
+from functools import lru_cache
+from itertools import groupby, islice, permutations, product
+from typing import Any
 
 import numpy as np
 
-from layerboard.stats.reading import Array
+from layerboard.stats.reading import RARE, Array, Body
 
 DEVIATIONS = 4.0
 PROBE_SIZE = 64
-# The fence drops one probe value in this many from each end, then grows by a margin on each side.
-TRIMMED_ONE_IN = 32
+FEWEST_PROBED = 5
+# The fence is the probe's core, grown on each side by this share of its width.
 FENCE_MARGIN = 0.75
-TOO_WIDE = 2.0
+TOO_WIDE = 3.0
 
 _GOLDEN = 0.6180339887498949
+_MOST_ORDERS = 24
 
 
-def probe_positions(size: int) -> Array:
-    """Positions spread by the golden ratio, which no axis length falls in step with."""
+@lru_cache(maxsize=4096)
+def probe_positions(shape: tuple[int, ...]) -> Array:
+    """Positions in the flattened array, which pick the same values however it is transposed.
+
+    They are spread by the golden ratio, which no axis length falls in step with, over the array
+    with its axes sorted by length. Axes of one length are taken in every order.
+    """
+    size = math.prod(shape)
     if size <= PROBE_SIZE:
         return np.arange(size)
-    return (np.arange(1, PROBE_SIZE + 1) * _GOLDEN % 1.0 * size).astype(np.int64)
+    shape = tuple(length for length in shape if length > 1)
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    axes = sorted(zip(shape, steps, strict=True))
+    ties = [[step for _, step in tied] for _, tied in groupby(axes, key=lambda axis: axis[0])]
+    choices = product(*(islice(permutations(tied), _MOST_ORDERS) for tied in ties))
+    orders = [sum(choice, ()) for choice in islice(choices, _MOST_ORDERS)]
+    spread = np.arange(1, PROBE_SIZE // len(orders) + 1) * _GOLDEN % 1.0
+    coordinates = np.unravel_index((spread * size).astype(np.intp), sorted(shape))
+    positions: Array = (np.array(orders) @ np.array(coordinates)).ravel()
+    return positions
 
 
-def core_of(probe: Array) -> tuple[float, float]:
-    """The range of the probe's finite values, without the outermost."""
-    ordered = np.sort(probe[np.isfinite(probe)])
-    if not len(ordered):
+def core_of(probe: Array) -> Body:
+    """The range of the probe's finite, non-zero values, without the outermost; empty if too few."""
+    telling = np.sort(probe[np.isfinite(probe) & (probe != 0)])
+    if len(telling) < FEWEST_PROBED:
         return 0.0, 0.0
-    trimmed = -(-len(ordered) // TRIMMED_ONE_IN) if len(ordered) > 4 else 0
-    return float(ordered[trimmed]), float(ordered[-1 - trimmed])
+    trimmed = -(-len(telling) // RARE)
+    return float(telling[trimmed]), float(telling[-1 - trimmed])
 
 
 def body_of(
-    least: float, most: float, mean: float, std: float, core: tuple[float, float]
-) -> tuple[float, float]:
-    low, high = max(least, mean - DEVIATIONS * std), min(most, mean + DEVIATIONS * std)
-    margin = FENCE_MARGIN * (core[1] - core[0])
-    fence = max(least, core[0] - margin), min(most, core[1] + margin)
-    if margin > 0 and high - low > TOO_WIDE * (fence[1] - fence[0]):
-        return fence
-    return (low, high) if high > low else (least, most)
+    least: Any,
+    most: Any,
+    mean: Any,
+    std: Any,
+    core: tuple[Any, Any],
+    nonzero_share: Any = 1.0,
+    xp: Any = np,
+) -> tuple[Any, Any]:
+    """The body's ends, from numbers or from arrays of the library `xp`. It may overflow on the way."""
+
+    def around(low: Any, high: Any, margin: Any) -> tuple[Any, Any]:
+        return xp.maximum(least, low - margin), xp.minimum(most, high + margin)
+
+    # Zeros shrink the deviation, but say nothing of how far the other values spread.
+    low, high = around(mean, mean, DEVIATIONS * std / xp.sqrt(nonzero_share))
+    has_core, many_zeros = core[1] > core[0], nonzero_share < 1 - 1 / RARE
+    first = xp.where(many_zeros & (core[0] > 0), 0.0, core[0])
+    last = xp.where(many_zeros & (core[1] < 0), 0.0, core[1])
+    fence = around(first, last, FENCE_MARGIN * (last - first))
+    fenced = has_core & (high - low > TOO_WIDE * (fence[1] - fence[0]))
+    low, high = xp.where(fenced, fence[0], low), xp.where(fenced, fence[1], high)
+    has_width = high > low
+    return xp.where(has_width, low, least), xp.where(has_width, high, most)

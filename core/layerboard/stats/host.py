@@ -1,38 +1,28 @@
-"""Measuring arrays in host memory, with the C kernel where it is built and can read the array."""
+"""Measuring arrays in host memory, with the C kernel where it is built and can read the array.
+
+A format that NumPy lacks may come as unsigned integers, with its name in `dtype` and, unless it is
+bfloat16, a function to `decode` it.
+"""
 
 import math
-import os
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from layerboard.stats import reference
-from layerboard.stats.reading import ROW, Array, Reading, finite_count, with_zeros
+from layerboard.stats import plan, reference
+from layerboard.stats.plan import Plan, plan_for
+from layerboard.stats.reading import Array, Body, Reading, finite_count, quietly, with_zeros
 from layerboard.stats.reference import Decode
+from layerboard.stats.sampling import sample_shape, sampled_from, update_stride
+from layerboard.stats.units import followed_axis
 
-# An axis longer than this is a vocabulary, not a set of units worth following one by one.
-MOST_UNITS = 16_384
 # A scattered array up to this size is faster to copy for the kernel than to walk in NumPy.
-_MOST_COPIED = 1 << 20
-_KERNEL_FORMATS = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
-
-
-def _load_kernel() -> Any:
-    if os.environ.get("LAYERBOARD_KERNEL") == "numpy":
-        return None
-    try:
-        from layerboard.stats import _kernel
-    except ImportError:
-        return None
-    return _kernel
-
-
-kernel = _load_kernel()
+_MOST_COPIED_BYTES = 4 << 20
 
 
 def kernel_name() -> str:
-    return f"C kernel, {kernel.instruction_set()}" if kernel else "NumPy"
+    return f"C kernel, {plan.kernel.instruction_set()}" if plan.kernel else "NumPy"
 
 
 def measure(
@@ -40,69 +30,77 @@ def measure(
     unit_axis: int | None = None,
     dtype: str | None = None,
     decode: Decode | None = None,
+    body: Body | None = None,
 ) -> Reading:
-    """Measure an array, and its units along `unit_axis` if one is given.
-
-    A format that NumPy lacks comes as unsigned integers, with its name in `dtype` and, unless it is
-    bfloat16, a function to `decode` it.
-    """
-    if dtype is None:
-        array, dtype = _named(array)
-    if unit_axis is not None:
-        has_units = array.ndim > 1 and array.size and array.shape[unit_axis] <= MOST_UNITS
-        unit_axis = unit_axis % array.ndim if has_units else None
+    """Measure an array, and its units along `unit_axis`. A body is chosen unless one is given."""
+    dtype = dtype or dtype_name(array.dtype)
+    unit_axis = followed_axis(array.shape, unit_axis)
     if not array.flags.c_contiguous:
         array, unit_axis = _in_memory_order(array, unit_axis)
+    if (fast := _plan(array, dtype, unit_axis)) and (reading := fast.measure(array, body)):
+        return reading
 
-    if kernel and (code := _KERNEL_FORMATS.get(dtype)) is not None:
-        units = run = 0
-        if unit_axis is not None:
-            units, run = array.shape[unit_axis], math.prod(array.shape[unit_axis + 1 :])
-        if measured := kernel.measure(array, code, units, run):
-            return Reading(dtype, *measured)
-
-    decode = decode or _decoder(dtype)
-    row = reference.measure_row(array, decode)
+    decode = decode or _decoder(array, dtype)
+    row = reference.measure_row(array, decode, body)
     reading = Reading(dtype, row.tobytes())
     if unit_axis is not None and finite_count(row) == array.size:
         reading.units = reference.measure_units(array, unit_axis, decode).tobytes()
     return reading
 
 
+def measure_padded(
+    stored: Array, zeros: int, dtype: str | None = None, decode: Decode | None = None
+) -> Reading:
+    """Measure a tensor made of these values and so many further zeros."""
+    alone = measure(stored, None, dtype, decode)
+    whole = with_zeros(alone, zeros)
+    body = whole["low"], whole["high"]
+    if alone["high"] > alone["low"] and body != (alone["low"], alone["high"]):
+        # The zeros have widened the body. Counting again beats sharing out the old buckets.
+        return with_zeros(measure(stored, None, dtype, decode, body), zeros)
+    return whole
+
+
+@quietly
 def measure_sparse(indices: Array, values: Array, size: int) -> Reading:
     """Measure a tensor of `size` values, given as rows at indices that may repeat."""
-    dtype = _named(values)[1]
+    dtype = dtype_name(values.dtype)
     rows, position = np.unique(indices, return_inverse=True)
-    wide = np.float64 if values.dtype == np.float64 else np.float32
+    wide = np.float64 if values.itemsize == 8 else np.float32
     summed = np.zeros((len(rows), *values.shape[1:]), wide)
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.add.at(summed, position, values.astype(wide, copy=False))
-    reading = with_zeros(measure(summed), size - summed.size)
+    np.add.at(summed, position, values.astype(wide, copy=False))
+    reading = measure_padded(summed, size - summed.size)
     reading.dtype = dtype
     return reading
 
 
-def measure_within(
-    array: Array, low: float, high: float, dtype: str | None = None, decode: Decode | None = None
+def keep(weight: Array, dtype: str | None = None) -> bytes:
+    """A bounded copy of a weight, from which `change` finds its update."""
+    if fast := _plan(weight, dtype or dtype_name(weight.dtype), None):
+        return fast.keep(weight)
+    return _sample(weight).tobytes()
+
+
+def change(
+    weight: Array, kept: bytes, dtype: str | None = None, decode: Decode | None = None
 ) -> Reading:
-    """Measure an array, with a body that was chosen elsewhere."""
-    if dtype is None:
-        array, dtype = _named(array)
-    reading = measure(array, None, dtype, decode)
-    row = np.frombuffer(reading.row, ROW).copy()
-    row["low"], row["high"] = low, high
-    code = _KERNEL_FORMATS.get(dtype)
-    if kernel and code is not None and (counts := kernel.count(array, code, low, high)):
-        row["buckets"] = np.frombuffer(counts)
-    else:
-        row["buckets"] = reference.count_buckets(array, low, high, decode or _decoder(dtype))
-    reading.row = row.tobytes()
+    dtype = dtype or dtype_name(weight.dtype)
+    if (fast := _plan(weight, dtype, None)) and (reading := fast.change(weight, kept)):
+        return reading
+    reading = measure(difference(weight, kept, dtype, decode))
+    reading.dtype, reading.sampled_from = dtype, sampled_from(weight.size)
     return reading
 
 
-def _named(array: Array) -> tuple[Array, str]:
-    name = dtype_name(array.dtype)
-    return (array.view(np.uint16) if name == "bfloat16" else array), name
+@quietly
+def difference(weight: Array, kept: bytes, dtype: str, decode: Decode | None = None) -> Array:
+    """How far each kept value has moved, in float64."""
+    shape = sample_shape(weight.shape)
+    if len(kept) != math.prod(shape) * weight.itemsize:
+        raise ValueError("a weight changed its size or dtype during the step, so has no update")
+    decode = decode or _decoder(weight, dtype)
+    moved: Array = decode(_sample(weight)) - decode(np.frombuffer(kept, weight.dtype))
+    return moved.reshape(shape)
 
 
 @lru_cache(maxsize=64)
@@ -110,11 +108,23 @@ def dtype_name(dtype: "np.dtype[Any]") -> str:
     # The narrow types of ml_dtypes (JAX, TensorFlow) do not all have a numeric `kind`.
     if dtype.kind not in "biuf" and not dtype.name.startswith(("bfloat", "float", "int", "uint")):
         raise TypeError(f"cannot measure values of type {dtype.name}: they must be real numbers")
-    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+    return dtype.name
 
 
-def _decoder(dtype: str) -> Decode:
-    return _decode_bfloat16 if dtype == "bfloat16" else reference.widen
+def _plan(array: Array, dtype: str, unit_axis: int | None) -> Plan | None:
+    in_place = array.flags.c_contiguous and array.dtype.isnative
+    return plan_for(array.shape, dtype, unit_axis) if in_place else None
+
+
+def _sample(weight: Array) -> Array:
+    stride = update_stride(weight.size)
+    if stride == 1 or weight.flags.c_contiguous:
+        return weight.reshape(-1)[::stride]
+    return weight.flat[::stride]  # reshaping would copy the whole weight
+
+
+def _decoder(array: Array, dtype: str) -> Decode:
+    return _decode_bfloat16 if dtype == "bfloat16" and array.dtype.kind == "u" else reference.widen
 
 
 def _decode_bfloat16(bits: Array) -> Array:
@@ -125,6 +135,6 @@ def _in_memory_order(array: Array, axis: int | None) -> tuple[Array, int | None]
     """Undo a transposition, which changes no statistic, so that the array can be read in place."""
     order = sorted(range(array.ndim), key=lambda each: -abs(array.strides[each]))
     array = array.transpose(order)
-    if array.size <= _MOST_COPIED:
+    if array.nbytes <= _MOST_COPIED_BYTES:
         array = np.ascontiguousarray(array)
     return array, None if axis is None else order.index(axis)

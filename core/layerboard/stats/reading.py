@@ -1,15 +1,20 @@
 """What measuring one tensor yields, and how the readings of its parts combine."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# The lowest and highest edge of the even buckets.
+Body = tuple[float, float]
 
 BUCKETS = 32
 BODY_BUCKETS = BUCKETS - 2
+# Fewer than one value in this many may be left outside the body.
+RARE = 32
 
 # `count` is every value. The extremes, moments and buckets cover the finite ones. The first
 # bucket spans min..low, the last high..max, and the others divide low..high evenly.
@@ -17,6 +22,20 @@ STATISTICS = ("count", "min", "max", "mean", "std", "norm", "zeros", "nan", "inf
 ROW = np.dtype(
     [*((name, "f8") for name in (*STATISTICS, "low", "high")), ("buckets", "f8", BUCKETS)]
 )
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def quietly(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Overflow and NaN are ordinary here, whatever the user has told `np.seterr`."""
+
+    @wraps(function)
+    def quiet(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return quiet
 
 
 class Reading:
@@ -58,6 +77,13 @@ def finite_count(rows: Array) -> Any:
     return rows["count"] - rows["nan"] - rows["inf"]
 
 
+def scale_for(low: float, high: float) -> float:
+    """A power of two that makes numbers in this range safe to square or divide by, exactly."""
+    magnitude = max(-low, high)
+    return 2.0**-600 if magnitude >= 1e120 else 2.0**600 if 0 < magnitude <= 1e-120 else 1.0
+
+
+@quietly
 def edges(rows: Array) -> Array:
     """The `BUCKETS + 1` edges of each row."""
     low, high = rows["low"][..., None], rows["high"][..., None]
@@ -69,17 +95,22 @@ def edges(rows: Array) -> Array:
 
 
 def bucket_of(values: Array, low: float, high: float) -> Array:
-    """The bucket of each finite value. The host kernel does exactly this arithmetic."""
-    per_bucket = BODY_BUCKETS / (high - low) if high > low else 1.0
-    position = (values - low) * per_bucket + 1.0
-    return np.clip(position, 0, BUCKETS - 1, out=position).astype(np.intp)
+    """The bucket of each finite float64, overwriting it. The kernel does the same arithmetic."""
+    if (scale := scale_for(low, high)) != 1:
+        values *= scale
+        low, high = low * scale, high * scale
+    values -= low
+    values *= BODY_BUCKETS / (high - low) if high > low else 1.0
+    values += 1.0
+    return values.clip(0.0, BUCKETS - 1.0, out=values).astype(np.intp)
 
 
+@quietly
 def merge(parts: Sequence[Reading]) -> Reading:
     """The reading of a tensor whose parts (micro-batches, replicas, shards) were measured apart.
 
-    Every statistic is exact, but for the buckets: a part's bucket is shared among the new ones that
-    it overlaps.
+    Every statistic is exact. So are the buckets if the parts have one body; otherwise a part's
+    bucket is shared among the new ones that it overlaps.
     """
     if len(parts) == 1:
         return parts[0]
@@ -111,26 +142,42 @@ def _merge_moments(rows: Array, whole: Array) -> None:
     whole["min"], whole["max"] = rows["min"].min(), rows["max"].max()
     whole["mean"] = np.clip(share @ rows["mean"], whole["min"], whole["max"])
     half_spread = np.hypot(rows["std"] / 2, rows["mean"] / 2 - whole["mean"] / 2)
-    with np.errstate(over="ignore"):
-        whole["std"] = 2 * np.hypot.reduce(np.sqrt(share) * half_spread)
-        whole["norm"] = np.hypot.reduce(rows["norm"])
+    whole["std"] = 2 * np.hypot.reduce(np.sqrt(share) * half_spread)
+    whole["norm"] = np.hypot.reduce(rows["norm"])
 
 
 def _merge_buckets(rows: Array, whole: Array) -> None:
-    spread = rows[rows["high"] > rows["low"]]
-    body = spread if len(spread) else rows
+    # A rare constant part is an outlier, and must not stretch the body of the others.
+    shaping = (rows["high"] > rows["low"]) | (finite_count(rows) * RARE >= finite_count(whole))
+    body = rows[shaping] if (rows["high"] > rows["low"]).any() else rows
     whole["low"], whole["high"] = body["low"].min(), body["high"].max()
     new_edges = edges(whole)
-    below = np.zeros(BUCKETS + 1)
     for row, old_edges in zip(rows, edges(rows), strict=True):
-        if row["min"] == row["max"]:
-            below += (new_edges > row["min"]) * finite_count(row)
+        if row["low"] == whole["low"] and row["high"] == whole["high"]:
+            whole["buckets"] += row["buckets"]
+        elif row["min"] == row["max"]:
+            whole["buckets"][_bucket_in(whole, row["min"])] += finite_count(row)
         else:
-            cumulative = np.concatenate([[0], row["buckets"].cumsum()])
-            shared = np.interp(new_edges / 2, old_edges / 2, cumulative)
-            below += np.where(new_edges > row["min"], shared, 0)
-    below[0], below[-1] = 0, finite_count(whole)
-    whole["buckets"] = np.diff(np.maximum.accumulate(below.clip(0, below[-1]).round()))
+            # Zeros are often a spike, and their place is known, so they are not spread out.
+            counts, at = row["buckets"].copy(), _bucket_in(row, 0.0)
+            zeros = min(row["zeros"], counts[at])
+            counts[at] -= zeros
+            whole["buckets"] += _shared_out(counts, old_edges, new_edges)
+            whole["buckets"][_bucket_in(whole, 0.0)] += zeros
+
+
+def _bucket_in(row: Array, value: float) -> int:
+    return int(bucket_of(np.array([value]), float(row["low"]), float(row["high"]))[0])
+
+
+def _shared_out(counts: Array, old_edges: Array, new_edges: Array) -> Array:
+    """Whole counts for new buckets, taking the values to be spread evenly within each old one."""
+    holder = np.searchsorted(old_edges[1:-1], new_edges)
+    left, right = old_edges[holder] / 2, old_edges[holder + 1] / 2
+    passed = np.fmin(np.fmax((new_edges / 2 - left) / (right - left), 0), 1)
+    below = (counts.cumsum()[holder] - (1 - passed) * counts[holder]).round()
+    below[0], below[-1] = 0, counts.sum()
+    return np.diff(below)
 
 
 def _merge_units(parts: Sequence[Reading], counts: Array) -> bytes | None:

@@ -1,6 +1,6 @@
 """Which values of a large weight are kept across a step to measure its update."""
 
-from math import gcd
+from math import gcd, prod
 
 MOST_KEPT = 65_536
 
@@ -14,3 +14,14 @@ def update_stride(size: int) -> int:
     while stride > 1 and gcd(stride, size) > 1:
         stride += 1
     return stride
+
+
+def sample_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A weight that is kept whole keeps its shape, and a sample is flat."""
+    size = prod(shape)
+    return shape if size <= MOST_KEPT else (-(-size // update_stride(size)),)
+
+
+def sampled_from(size: int) -> int:
+    """The `Reading.sampled_from` of the update of a weight."""
+    return size if size > MOST_KEPT else 0

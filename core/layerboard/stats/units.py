@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerboard.stats.reading import Array
+from layerboard.stats.reading import Array, quietly
 
+# An axis longer than this is a vocabulary, not a set of units worth following one by one.
+MOST_UNITS = 16_384
 FOLLOWED_UNITS = 256
 _SAME_WITHIN = 1e-6
 
@@ -22,6 +24,15 @@ UNITS = np.dtype(
 )
 
 
+def followed_axis(shape: Sequence[int], axis: int | None) -> int | None:
+    """`axis` counted from the front, if a tensor of this shape has units to measure along it."""
+    if axis is None or len(shape) < 2 or 0 in shape:
+        return None
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"a tensor of shape {tuple(shape)} has no axis {axis} for its units")
+    return axis % len(shape) if shape[axis] <= MOST_UNITS else None
+
+
 def followed_stride(units: int) -> int:
     return -(-units // FOLLOWED_UNITS)
 
@@ -34,6 +45,7 @@ def followed_count(units: Array) -> Array:
     return followed
 
 
+@quietly
 def summarize(described: Sequence[bytes | None]) -> Array:
     """One `UNITS` record for each reading's `units`; all zeros where there are none."""
     summaries = np.zeros(len(described), UNITS)

@@ -1,12 +1,8 @@
 """Measuring each array library's tensors where they lie.
 
-Every module here has `to_numpy(tensor)` and a `Meter`, with these methods:
-
-- `measure(tensor, unit_axis=None)` returns a `Reading` of the tensor as it is now. On an
-  accelerator the reading stays empty until `collect`.
-- `keep(weight)` returns a bounded copy of a weight, and `change(weight, kept)` the reading of its
-  update since.
-- `collect()` fills every reading made so far, with one transfer per device.
+`torch`, `tensorflow` and `jax` each have `to_numpy(tensor)` and a `Meter`, whose methods
+`meter.BaseMeter` describes. A tensor in host memory goes to the core at once. One on an accelerator
+goes to `batches`, which runs the arithmetic of `reduction` there through the library's `Ops`.
 """
 
 __all__: list[str] = []

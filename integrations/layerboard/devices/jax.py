@@ -1,35 +1,113 @@
-"""Measuring JAX arrays."""
+"""Measuring JAX arrays. One that is spread over devices is measured shard by shard, where it lies."""
 
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from layerboard.devices.jax_ops import JaxOps
+from layerboard.devices.meter import BaseMeter
+from layerboard.devices.ops import Tensor
 from layerboard.stats import host
-from layerboard.stats.reading import Array, Reading
-from layerboard.stats.sampling import update_stride
+from layerboard.stats.reading import Array, Reading, merge
+from layerboard.stats.units import followed_axis
 
 
-def to_numpy(tensor: Any) -> Array:
+def to_numpy(tensor: Tensor) -> Array:
     return np.asarray(tensor)
 
 
-class Meter:
-    def measure(self, tensor: Any, unit_axis: int | None = None) -> Reading:
-        return host.measure(to_numpy(tensor), unit_axis)
+class _KeptShards(NamedTuple):
+    sharding: Any
+    shards: list[Any]
 
-    def keep(self, weight: Any) -> Any:
-        array = to_numpy(weight).reshape(-1)
-        return array[:: update_stride(array.size)].astype(
-            np.float64 if array.itemsize == 8 else np.float32
-        )
 
-    def change(self, weight: Any, kept: Any) -> Reading:
-        array = to_numpy(weight)
-        with np.errstate(invalid="ignore", over="ignore"):
-            reading = host.measure(self.keep(array) - kept)
-        reading.dtype = array.dtype.name
-        reading.sampled_from = array.size if kept.size < array.size else 0
+class Meter(BaseMeter):
+    _ops = JaxOps()
+
+    def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
+        if not _is_spread(tensor):
+            return super().measure(tensor, unit_axis)
+        axis, shards = followed_axis(tensor.shape, unit_axis), _distinct_shards(tensor)
+        first_units = [0 if axis is None else shard.index[axis].start or 0 for shard in shards]
+        return self._measure_shards(tensor, [shard.data for shard in shards], axis, first_units)
+
+    def keep(self, weight: Tensor) -> Any:
+        if not _is_spread(weight):
+            return super().keep(weight)
+        kept = [BaseMeter.keep(self, shard.data) for shard in _distinct_shards(weight)]
+        return _KeptShards(weight.sharding, kept)
+
+    def change(self, weight: Tensor, kept: Any) -> Reading:
+        if not isinstance(kept, _KeptShards):
+            if _is_spread(weight):  # the step has spread it out
+                weight = jax.device_put(weight, getattr(kept, "sharding", _first_device(weight)))
+            return super().change(weight, kept)
+        if not weight.sharding.is_equivalent_to(kept.sharding, weight.ndim):
+            weight = jax.device_put(weight, kept.sharding)
+        pairs = zip(_distinct_shards(weight), kept.shards, strict=True)
+        moved = [self._difference(shard.data, before) for shard, before in pairs]
+        return self._measure_shards(weight, moved, None, [0] * len(moved))
+
+    def _measure_shards(
+        self, whole: Tensor, shards: Sequence[Tensor], axis: int | None, first_units: Sequence[int]
+    ) -> Reading:
+        parts = [self._measure(shard, axis, None) for shard in shards]
+        dtype = self._dtype_of(whole)
+        if self._is_on_host(shards[0]):
+            # Here a second look costs no wait, and makes the buckets exact.
+            if len(parts) > 1 and (rough := merge(parts))["high"] > rough["low"]:
+                parts = [
+                    self._measure(each, axis, (rough["low"], rough["high"])) for each in shards
+                ]
+            reading = _joined(dtype, parts, first_units)
+        else:
+            reading = self._derive(dtype, lambda: _joined(dtype, parts, first_units))
+        # Updates may be sampled, and other processes may hold some of the shards.
+        if sum(math.prod(shard.shape) for shard in shards) < whole.size:
+            reading.sampled_from = whole.size
         return reading
 
-    def collect(self) -> None:
-        pass
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        if not isinstance(tensor, jax.Array):
+            return True
+        return not self._on_device and self._ops.device_of(tensor).platform == "cpu"
+
+    def _dtype_of(self, tensor: Tensor) -> str:
+        return host.dtype_name(tensor.dtype)
+
+    def _host_view(self, tensor: Tensor) -> tuple[Array, str, None]:
+        array = to_numpy(tensor)
+        return array, self._dtype_of(array), None
+
+
+def _is_spread(tensor: Tensor) -> bool:
+    return isinstance(tensor, jax.Array) and len(tensor.sharding.device_set) > 1
+
+
+def _first_device(tensor: Tensor) -> Any:
+    return tensor.addressable_shards[0].device
+
+
+def _distinct_shards(tensor: Tensor) -> list[Any]:
+    """One replica of each shard that this process holds, in a fixed order."""
+    by_corner: dict[tuple[int, ...], Any] = {}
+    for shard in tensor.addressable_shards:
+        by_corner.setdefault(tuple(each.start or 0 for each in shard.index), shard)
+    return [by_corner[corner] for corner in sorted(by_corner)]
+
+
+def _joined(dtype: str, parts: Sequence[Reading], first_units: Sequence[int]) -> Reading:
+    """The reading of a whole array. Shards that begin at the same unit hold the same units."""
+    alike = defaultdict(list)
+    for part, first in zip(parts, first_units, strict=True):
+        alike[first].append(part)
+    groups = [merge(alike[first]) for first in sorted(alike)]
+    reading = Reading(dtype, merge(groups).row)
+    if all(group.units for group in groups):
+        units = [np.frombuffer(group.units or b"").reshape(2, -1) for group in groups]
+        reading.units = np.concatenate(units, axis=1).tobytes()
+    return reading

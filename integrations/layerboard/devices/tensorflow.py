@@ -1,39 +1,86 @@
-"""Measuring TensorFlow tensors."""
+"""Measuring TensorFlow's eager tensors and variables, and the arrays that a session returns."""
 
+import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from layerboard.devices.meter import BaseMeter
+from layerboard.devices.ops import Tensor
+from layerboard.devices.tensorflow_ops import TensorFlowOps, widen
 from layerboard.stats import host
 from layerboard.stats.reading import Array, Reading
-from layerboard.stats.sampling import update_stride
 
 
-def to_numpy(tensor: Any) -> Array:
-    return np.asarray(tensor)
+def to_numpy(tensor: Tensor) -> Array:
+    if isinstance(tensor, tf.SparseTensor):
+        tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
+    elif isinstance(tensor, tf.IndexedSlices):
+        tensor = tf.convert_to_tensor(tensor)
+    return np.asarray(_plain(tensor))
 
 
-class Meter:
-    def measure(self, tensor: Any, unit_axis: int | None = None) -> Reading:
+class Meter(BaseMeter):
+    _ops = TensorFlowOps()
+
+    def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
+        if isinstance(tensor, tf.RaggedTensor):
+            return super().measure(tensor.flat_values)
+        if not isinstance(tensor, tf.IndexedSlices | tf.SparseTensor):
+            return super().measure(_plain(tensor), unit_axis)
+        if tensor.dense_shape is None:
+            raise ValueError("cannot count the zeros of IndexedSlices that have no dense_shape")
+        shape, values = np.asarray(tensor.dense_shape).tolist(), tensor.values
         if isinstance(tensor, tf.IndexedSlices):
-            size = int(np.prod(tensor.dense_shape))
-            return host.measure_sparse(to_numpy(tensor.indices), to_numpy(tensor.values), size)
-        return host.measure(to_numpy(tensor), unit_axis)
+            if self._is_on_host(values):
+                return host.measure_sparse(
+                    to_numpy(tensor.indices), to_numpy(values), math.prod(shape)
+                )
+            with tf.device(values.device):
+                values = _summed_rows(tensor.indices, values, shape[0])
+        return self._measure_stored(values, math.prod(shape), self._dtype_of(tensor.values))
 
-    def keep(self, weight: Any) -> Any:
-        array = to_numpy(weight).reshape(-1)
-        return array[:: update_stride(array.size)].astype(
-            np.float64 if array.itemsize == 8 else np.float32
+    def keep(self, weight: Tensor) -> Any:
+        return super().keep(_plain(weight))
+
+    def change(self, weight: Tensor, kept: Any) -> Reading:
+        return super().change(_plain(weight), kept)
+
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        if not isinstance(tensor, tf.Tensor):
+            return True
+        return not self._on_device and "CPU:" in tensor.backing_device
+
+    def _dtype_of(self, tensor: Tensor) -> str:
+        return host.dtype_name(np.dtype(getattr(tensor.dtype, "as_numpy_dtype", tensor.dtype)))
+
+    def _host_view(self, tensor: Tensor) -> tuple[Array, str, None]:
+        array = np.asarray(tensor)
+        return array, host.dtype_name(array.dtype), None
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if tf.is_symbolic_tensor(tensor):
+        raise TypeError(
+            f"the graph tensor {tensor.name} has no values yet; pass what a session or a "
+            "tf.function returns for it"
         )
+    if isinstance(tensor, tf.Variable):
+        with tf.device(tensor.device or None):
+            return tf.convert_to_tensor(tensor)
+    return tensor
 
-    def change(self, weight: Any, kept: Any) -> Reading:
-        array = to_numpy(weight)
-        with np.errstate(invalid="ignore", over="ignore"):
-            reading = host.measure(self.keep(array) - kept)
-        reading.dtype = array.dtype.name
-        reading.sampled_from = array.size if kept.size < array.size else 0
-        return reading
 
-    def collect(self) -> None:
-        pass
+def _summed_rows(indices: Tensor, rows: Tensor, table_rows: int) -> Tensor:
+    """The rows summed per index, and perhaps some of the table's untouched rows.
+
+    `tf.unique` would wait for the device, to learn how many indices are distinct.
+    """
+    if not rows.shape[0]:
+        return rows
+    indices = tf.cast(indices, tf.int64)  # TensorFlow keeps int32s on the host
+    ordered = tf.sort(indices)
+    steps = tf.cast(tf.concat([[False], ordered[1:] != ordered[:-1]], 0), tf.int64)
+    slots = tf.gather(tf.cumsum(steps), tf.searchsorted(ordered, indices, out_type=tf.int64))
+    return tf.math.unsorted_segment_sum(widen(rows), slots, min(rows.shape[0], table_rows))

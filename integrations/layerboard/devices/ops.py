@@ -1,0 +1,68 @@
+"""What the reductions need from an array library. None of it may wait for the device."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from layerboard.stats.reading import Array
+
+Tensor = Any
+
+
+class Ops(Protocol):
+    """A block is a matrix of float32s, or of float64s if it comes from them, padded with NaN."""
+
+    # The library's NumPy-like functions on single values: where, minimum, maximum, sqrt, ones_like.
+    xp: Any
+    # Whether each new shape of block costs a compilation.
+    compiles: bool
+
+    def compile(self, stage: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of `reduction`, with its first argument filled in."""
+
+    def device_of(self, tensor: Tensor) -> Hashable: ...
+
+    def on(self, device: Any) -> AbstractContextManager[Any]:
+        """A context in which operations run on this device."""
+
+    def upload(self, array: Array, device: Any) -> Tensor: ...
+
+    def download(self, results: Sequence[Tensor]) -> Array:
+        """The results, flattened and joined. This is the one transfer, and the one wait."""
+
+    # From a tensor of any shape and real dtype
+
+    def row(self, tensor: Tensor, width: int) -> Tensor:
+        """The values as they are now, for `stack` to make a row of a block of."""
+
+    def stack(self, rows: Sequence[Tensor], width: int) -> Tensor: ...
+
+    def pieces(self, tensor: Tensor, width: int) -> Sequence[Callable[[], Tensor]]:
+        """Functions that each make a block of one row, and together cover a larger tensor."""
+
+    def pick(self, tensor: Tensor, positions: Tensor) -> Tensor:
+        """A block of the values at these positions in the flattened tensor."""
+
+    def units(self, tensor: Tensor, axis: int) -> Sequence[Tensor]:
+        """The largest value of each unit, then the mean of each."""
+
+    def sample(self, tensor: Tensor, stride: int) -> Tensor:
+        """A copy in a block's dtype: whole, or of every `stride`-th value and flat."""
+
+    # Along the rows of a block, keeping two dimensions
+
+    def least(self, block: Tensor) -> Tensor: ...
+
+    def most(self, block: Tensor) -> Tensor: ...
+
+    def total(self, block: Tensor, dtype: Any) -> Tensor: ...
+
+    def sort(self, block: Tensor) -> Tensor: ...
+
+    def take(self, block: Tensor, columns: Tensor) -> Tensor:
+        """Each row's values at its `columns`, which may be whole floats."""
+
+    def tally(self, block: Tensor, length: int) -> Tensor:
+        """How many values have each whole part below `length`. No value is above `length`."""
+
+    def join(self, blocks: Sequence[Tensor]) -> Tensor: ...

@@ -1,0 +1,120 @@
+"""`Ops` in TensorFlow: eager operations make the blocks, and XLA reduces them."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial, reduce
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+
+from layerboard.devices.ops import Tensor
+from layerboard.stats.reading import Array
+
+_MOST_WIDENED = 1 << 22
+
+
+def widen(tensor: Tensor) -> Tensor:
+    tensor = tf.stop_gradient(tensor)  # or a tape would record, and hold, all that follows
+    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def _where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
+    """`tf.where` takes a Python float for a float32, whatever stands beside it."""
+    dtype = (chosen if tf.is_tensor(chosen) else otherwise).dtype
+    return tf.where(condition, *(tf.convert_to_tensor(each, dtype) for each in (chosen, otherwise)))
+
+
+@cache
+def _compiled(stage: Callable[..., Any], ops: "TensorFlowOps") -> Any:
+    return tf.function(partial(stage, ops), jit_compile=True, autograph=False)
+
+
+class TensorFlowOps:
+    xp: Any = SimpleNamespace(
+        where=_where, minimum=tf.minimum, maximum=tf.maximum, sqrt=tf.sqrt, ones_like=tf.ones_like
+    )
+    compiles = True
+
+    def compile(self, stage: Callable[..., Any]) -> Any:
+        return _compiled(stage, self)
+
+    def device_of(self, tensor: Tensor) -> Any:
+        return tensor.device
+
+    def on(self, device: str) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = tf.device(device)
+        return context
+
+    def upload(self, array: Array, device: str) -> Tensor:
+        return tf.constant(array)
+
+    def download(self, results: Sequence[Tensor]) -> Array:
+        dtype = max((each.dtype for each in results), key=lambda each: each.size)
+        joined: Array = tf.concat([tf.cast(_flat(each), dtype) for each in results], 0).numpy()
+        return joined
+
+    def row(self, tensor: Tensor, width: int) -> Tensor:
+        values = widen(_flat(tensor))
+        return tf.pad(values, [[0, width - values.shape[0]]], constant_values=math.nan)
+
+    def stack(self, rows: Sequence[Tensor], width: int) -> Tensor:
+        return tf.stack(rows)
+
+    def pieces(self, tensor: Tensor, width: int) -> list[Callable[[], Tensor]]:
+        values = _flat(tensor)
+
+        def piece(start: int) -> Tensor:
+            return self.row(values[start : start + width], width)[None]
+
+        return [partial(piece, start) for start in range(0, values.shape[0], width)]
+
+    def pick(self, tensor: Tensor, positions: Tensor) -> Tensor:
+        return widen(tf.gather(_flat(tensor), positions))
+
+    def units(self, tensor: Tensor, axis: int) -> list[Tensor]:
+        # Seen as (before, units, after), and widened a slice at a time: float16 sums overflow.
+        shape = tuple(tensor.shape)
+        values = tf.reshape(tensor, [-1, shape[axis], math.prod(shape[axis + 1 :])])
+        rows = max(1, _MOST_WIDENED // math.prod(shape[axis:]))
+        peaks, totals = [], []
+        for start in range(0, values.shape[0], rows):
+            part = widen(values[start : start + rows])
+            peaks.append(tf.reduce_max(part, [0, 2]))
+            totals.append(tf.reduce_sum(part, [0, 2]))
+        return [
+            reduce(tf.maximum, peaks),
+            reduce(tf.add, totals) / (math.prod(shape) / shape[axis]),
+        ]
+
+    def sample(self, tensor: Tensor, stride: int) -> Tensor:
+        # A tensor never changes: a variable whose value is still held is written elsewhere.
+        return widen(tensor if stride == 1 else _flat(tensor)[::stride])
+
+    def least(self, block: Tensor) -> Tensor:
+        return tf.reduce_min(block, 1, keepdims=True)
+
+    def most(self, block: Tensor) -> Tensor:
+        return tf.reduce_max(block, 1, keepdims=True)
+
+    def total(self, block: Tensor, dtype: Any) -> Tensor:
+        return tf.reduce_sum(tf.cast(block, dtype), 1, keepdims=True)
+
+    def sort(self, block: Tensor) -> Tensor:
+        return tf.sort(block, 1)
+
+    def take(self, block: Tensor, columns: Tensor) -> Tensor:
+        return tf.gather(block, tf.cast(columns, tf.int32), batch_dims=1)
+
+    def tally(self, block: Tensor, length: int) -> Tensor:
+        # XLA fuses each comparison into its sum. `bincount` refuses deterministic mode on a GPU.
+        whole = tf.floor(block)
+        return self.join([self.total(whole == each, block.dtype) for each in range(length)])
+
+    def join(self, blocks: Sequence[Tensor]) -> Tensor:
+        return tf.concat(list(blocks), 1)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tf.reshape(tensor, [-1])
