@@ -131,6 +131,11 @@ class Recorder:
             return
         self._log.scalars(step, self._search.watch(step, values), quiet)
 
+    def notice_loss(self, step: int, value: float) -> None:
+        """Take note of a training loss that was there for free, without logging it."""
+        if self._log:
+            self._search.watch(step, {"loss": value})
+
     def flush(self) -> None:
         if self.writer:
             self.writer.flush()

@@ -1,0 +1,1 @@
+"""Really trained runs, healthy or with one planted fault, on which the diagnosis is scored."""

@@ -1,0 +1,33 @@
+"""One run of the zoo, and whether its diagnosis is right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from layerboard import Finding
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What was planted. `layer` is a glob pattern; a learning rate belongs to no one layer."""
+
+    rule: str
+    layer: str = "*"
+
+
+def alarms(findings: Sequence[Finding]) -> list[Finding]:
+    """The findings that gave a warning on the console, which includes those cleared since."""
+    return [each for each in findings if each.severity != "info" or each.cleared_step is not None]
+
+
+def is_right(fault: Fault | None, findings: Sequence[Finding]) -> bool:
+    """A healthy run never warned. A broken one ends with its fault as the first finding."""
+    if fault is None:
+        return not alarms(findings)
+    first = findings[0] if findings else None
+    return (
+        first is not None
+        and first.severity != "info"
+        and first.rule == fault.rule
+        and fnmatchcase(first.layer, fault.layer)
+    )
