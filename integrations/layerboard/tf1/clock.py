@@ -1,0 +1,97 @@
+"""Counting steps inside the graph, so that Python is called only on those that are sampled."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from layerboard.tf1.gate import Gate, call_python
+
+_UNSET = -1
+_COUNT, _ALARM_KEYS = 0, [1, 2, 3]
+
+
+class Waking(NamedTuple):
+    """What the graph knows when it calls."""
+
+    # None if the graph counts for itself, and has not yet been told from where.
+    step: int | None
+    global_step: int
+    loss: float
+    is_new_session: bool
+    went_back: bool
+
+
+class Alarm(NamedTuple):
+    """The answer."""
+
+    step: int
+    is_scheduled: bool
+    wake_at: int
+    wake_on_nan: bool
+
+
+class Clock:
+    """Its state is in a hash table: a variable would have to be initialized, and would be saved."""
+
+    def __init__(self, global_step: tf.Variable | None, follows: bool) -> None:
+        self._global_step, self._follows = global_step, follows
+        self._table = tf.raw_ops.MutableHashTableV2(
+            key_dtype=tf.int64, value_dtype=tf.int64, use_node_name_sharing=True
+        )
+
+    def wake(self, loss: tf.Tensor, call: Callable[[Waking], Alarm]) -> None:
+        """Build `awake`, the gate of steps on which `call` is made, and `scheduled` behind it."""
+        self._step, global_step, woke_at, wake_at, wake_on_nan = self._read()
+        went_back = self._step < woke_at
+        sees_nan = tf.logical_and(wake_on_nan > 0, tf.logical_not(tf.is_finite(loss)))
+        self.awake = Gate(tf.reduce_any([self._step >= wake_at, went_back, sees_nan]))
+
+        def ask(numbers: tf.Tensor, loss: tf.Tensor) -> list[tf.Tensor]:
+            step, global_step, woke_at = numbers.numpy().tolist()
+            known = None if step == _UNSET else step
+            alarm = call(Waking(known, global_step, float(loss), woke_at == _UNSET, step < woke_at))
+            return [tf.constant([alarm.step, alarm.wake_at, alarm.wake_on_nan], tf.int64), alarm[1]]
+
+        admit = self.awake.admit
+        numbers = tf.stack([admit(self._step), admit(global_step), admit(woke_at)])
+        answer, is_scheduled = call_python(ask, [numbers, admit(loss)], [tf.int64, tf.bool])
+        with tf.control_dependencies([self._store(_ALARM_KEYS, answer)]):
+            # The step as Python knows it. What depends on this comes after the call.
+            self.woken_step = tf.identity(answer[0])
+        self.scheduled = Gate(tf.reshape(is_scheduled, []))
+
+    def count(self) -> list[tf.Operation]:
+        """The ops that count a step, unless the global step does."""
+        if self._follows:
+            return []
+        step = self.awake.choose(self.woken_step, self._step)
+        return [self._store([_COUNT], tf.stack([step + 1]))]
+
+    def now(self) -> list[tf.Tensor]:
+        """The step, negative if it is not known, and the global step."""
+        return self._read()[:2]
+
+    def _read(self) -> list[tf.Tensor]:
+        state = tf.raw_ops.LookupTableFindV2(
+            table_handle=self._table,
+            keys=tf.constant([_COUNT, *_ALARM_KEYS], tf.int64),
+            default_value=tf.constant(_UNSET, tf.int64),
+        )
+        count, *alarm = tf.unstack(state, 4)
+        # In this order, a step that another thread has overtaken does not seem to go back.
+        with tf.control_dependencies([state]):
+            global_step = read_step(self._global_step)
+        return [global_step if self._follows else count, global_step, *alarm]
+
+    def _store(self, keys: list[int], values: tf.Tensor) -> tf.Operation:
+        return tf.raw_ops.LookupTableInsertV2(
+            table_handle=self._table, keys=tf.constant(keys, tf.int64), values=values
+        )
+
+
+def read_step(global_step: tf.Variable | tf.Tensor | None) -> tf.Tensor:
+    if global_step is None:
+        return tf.constant(0, tf.int64)
+    value = global_step.read_value() if isinstance(global_step, tf.Variable) else global_step
+    return tf.reshape(tf.cast(value, tf.int64), [])

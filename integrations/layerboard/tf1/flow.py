@@ -1,0 +1,96 @@
+"""Walking a graph."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike"})
+VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
+# Ops through which a variable is still that variable.
+_CARRIERS = frozenset(
+    {"ReadVariableOp", "Identity", "Cast", "Reshape", "Transpose", "ExpandDims", "Squeeze"}
+    | {"Enter", "RefEnter", "Switch", "RefSwitch", "StopGradient"}
+)
+
+
+class Use(NamedTuple):
+    """An op, and which of its inputs a variable is."""
+
+    op: tf.Operation
+    slot: int
+
+
+class Flow:
+    """The ops that some tensors or ops depend on, in the order in which they were made."""
+
+    def __init__(self, ends: Iterable[tf.Tensor | tf.Operation], control: bool = False) -> None:
+        found = ancestors(ends, control)
+        graph = next(iter(found)).graph
+        self.position = {op: at for at, op in enumerate(graph.get_operations()) if op in found}
+
+    def __contains__(self, op: tf.Operation) -> bool:
+        return op in self.position
+
+    def __iter__(self) -> Iterator[tf.Operation]:
+        return iter(self.position)
+
+    def consumers(self, tensor: tf.Tensor) -> list[tf.Operation]:
+        """The ops that read a tensor's values."""
+        ops = {op for op in tensor.consumers() if op in self and op.type not in SHAPE_OPS}
+        return sorted(ops, key=self.position.__getitem__)
+
+    def sole_consumer(self, tensor: tf.Tensor) -> tf.Operation | None:
+        consumers = self.consumers(tensor)
+        return consumers[0] if len(consumers) == 1 else None
+
+    def uses(self, variable: tf.Variable) -> list[Use]:
+        uses, tensors = [], [variable.op.outputs[0]]
+        while tensors:
+            tensor = tensors.pop()
+            for op in self.consumers(tensor):
+                if op.type in _CARRIERS:
+                    tensors += op.outputs
+                else:
+                    uses += [Use(op, slot) for slot, each in enumerate(op.inputs) if each is tensor]
+        return sorted(uses, key=lambda use: self.position[use.op])
+
+
+def ancestors(ends: Iterable[tf.Tensor | tf.Operation], control: bool = False) -> set[tf.Operation]:
+    """The ops behind `ends`, theirs included, following `control` inputs too if asked."""
+    found, pending = set(), [getattr(end, "op", end) for end in ends]
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += [tensor.op for tensor in op.inputs]
+            pending += op.control_inputs if control else ()
+    return found
+
+
+def variable_behind(tensor: tf.Tensor) -> str | None:
+    """The op name of the variable that this tensor is, perhaps cast or reshaped."""
+    op = tensor.op
+    while op.type in _CARRIERS:
+        op = op.inputs[0].op
+    return op.name if op.type in VARIABLE_OPS else None
+
+
+def feeds(ops: Iterable[tf.Operation]) -> set[str]:
+    return {op.name for op in ops if op.type == "Placeholder"}
+
+
+def scope_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def leaf_of(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def common_scope(scopes: Iterable[str]) -> str:
+    return "/".join(os.path.commonprefix([scope.split("/") for scope in scopes]))
+
+
+def is_inside(name: str, scope: str) -> bool:
+    return not scope or f"{name}/".startswith(f"{scope}/")

@@ -1,0 +1,83 @@
+"""What the classic functions do to gradients, and the summaries that they make of them.
+
+A sparse gradient may name one row several times. Its norm is that of the rows' sums, which is where
+the originals go wrong.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import tensorflow.compat.v1 as tf
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+Pairs: TypeAlias = list[tuple[Gradient | None, tf.Variable]]
+
+
+def values_of(gradient: Gradient) -> tf.Tensor:
+    """A dense gradient, or the rows that a sparse one touches, each once."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, positions = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+
+
+def global_norm(gradients: Iterable[Gradient | None]) -> tf.Tensor:
+    values = [values_of(each) for each in gradients if each is not None]
+    if len({each.dtype for each in values}) > 1:
+        values = [tf.cast(each, tf.float64) for each in values]
+    return tf.linalg.global_norm(values)
+
+
+def with_noise(pairs: Pairs, scale: Any) -> Pairs:
+    def noisy(gradient: Gradient, _: tf.Variable) -> Gradient:
+        dense = tf.convert_to_tensor(gradient)
+        return dense + tf.truncated_normal(tf.shape(dense), dtype=dense.dtype) * scale
+
+    return _changed(pairs, noisy)
+
+
+def multiplied(
+    pairs: Pairs, multipliers: Mapping[Any, Any], name_of: Callable[[tf.Variable], str]
+) -> Pairs:
+    def multiply(gradient: Gradient, variable: tf.Variable) -> Gradient:
+        factor = multipliers.get(variable, multipliers.get(name_of(variable)))
+        if factor is None:
+            return gradient
+        factor = tf.cast(tf.convert_to_tensor(factor, dtype_hint=gradient.dtype), gradient.dtype)
+        if isinstance(gradient, tf.IndexedSlices):
+            return tf.IndexedSlices(
+                gradient.values * factor, gradient.indices, gradient.dense_shape
+            )
+        return gradient * factor
+
+    return _changed(pairs, multiply)
+
+
+def clipped_together(pairs: Pairs, limit: float) -> Pairs:
+    gradients = [gradient for gradient, _ in pairs]
+    clipped, _ = tf.clip_by_global_norm(gradients, limit, use_norm=global_norm(gradients))
+    return [(gradient, variable) for gradient, (_, variable) in zip(clipped, pairs, strict=True)]
+
+
+def clipped_each(pairs: Pairs, limit: float) -> Pairs:
+    def clip(gradient: Gradient, variable: tf.Variable) -> Gradient:
+        if isinstance(gradient, tf.IndexedSlices):
+            return clipped_together([(gradient, variable)], limit)[0][0]
+        return tf.clip_by_norm(gradient, limit)
+
+    return _changed(pairs, clip)
+
+
+def summarize_values(name: str, gradient: Gradient) -> None:
+    """The stock histogram op raises on NaN and infinity, so it gets the finite values only."""
+    with tf.name_scope("finite_values"):
+        values = tf.reshape(values_of(gradient), [-1])
+        finite = tf.boolean_mask(values, tf.is_finite(values))
+    tf.summary.histogram(name, finite)
+
+
+def _changed(pairs: Pairs, change: Callable[[Gradient, tf.Variable], Gradient]) -> Pairs:
+    return [
+        (None if gradient is None else change(gradient, variable), variable)
+        for gradient, variable in pairs
+    ]

@@ -1,0 +1,120 @@
+"""Adding layerboard to one training step, in whichever way the options ask for."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from layerboard.recorder.options import Options
+from layerboard.recorder.recorder import Recorder
+from layerboard.recorder.summarizer import Summarizer
+from layerboard.tf1 import private
+from layerboard.tf1.courier import Courier
+from layerboard.tf1.flow import ancestors, feeds
+from layerboard.tf1.gate import our_scope
+from layerboard.tf1.on_demand import SummaryOnDemand
+from layerboard.tf1.probe import Probe, Training
+from layerboard.tf1.scheduled import ScheduledWrites
+from layerboard.tf1.watcher import Watcher, state_of
+
+
+class Monitor:
+    """If building any of its ops fails, there is one warning, and the step is left as it was."""
+
+    def __init__(self, graph: tf.Graph, options: Options) -> None:
+        self._graph = graph
+        options = _with_a_folder_of_its_own(options, state_of(graph).logdirs)
+        self._recorder = (Recorder if options.logdir else Summarizer)(options, "tf1")
+        self.notices = self._recorder.notices
+        self._courier = Courier(self._recorder)
+        self._watcher = Watcher(self._courier)
+        self._ops: ScheduledWrites | SummaryOnDemand | None = None
+
+    @property
+    def summary(self) -> tf.Tensor | None:
+        return self._ops.summary if isinstance(self._ops, SummaryOnDemand) else None
+
+    def ask(self, optimizer: Any, training: Training) -> None:
+        """Fill in what only the optimizer knows."""
+        with our_scope(self._graph):
+            with self.notices.guard("read the learning rate", private.DRIFT):
+                if (rate := private.learning_rate(optimizer)) is not None:
+                    training.learning_rate = tf.convert_to_tensor(rate, dtype_hint=tf.float64)
+            with self.notices.guard("read the loss scale", private.DRIFT):
+                training.loss_scale, training.skips_overflow = private.loss_scale(optimizer)
+
+    def before(self, training: Training, classic: Sequence[tf.Tensor] = ()) -> list[tf.Operation]:
+        """The ops that the update must wait for. `classic` are the train op's own summaries."""
+        state_of(self._graph).claimed_summaries.update(each.name for each in classic)
+        with self.notices.guard("add the layers' summaries to the graph"), our_scope(self._graph):
+            if place := _unreachable_place(self._graph):
+                self.notices.warn(
+                    f"no layer is logged, because the train op is built {place}. Training is as "
+                    "usual. Build it at the top level of a tf.Graph to have them."
+                )
+                return []
+            recorder = self._recorder
+            if isinstance(recorder, Summarizer):
+                probe = Probe(_needing_no_other_feed(training), recorder)
+                self._ops = SummaryOnDemand(probe, self._courier, recorder)
+            else:
+                self._ops = ScheduledWrites(Probe(training, recorder), self._courier, classic)
+                self._watcher._final = self._ops.final
+                self._courier.attend(self._ops.final)
+            return [self._ops.before]
+        return []
+
+    def after(self, update: Sequence[tf.Operation]) -> list[tf.Operation]:
+        """The ops that the train op must wait for, besides the update."""
+        with self.notices.guard("add the layers' updates to the graph"), our_scope(self._graph):
+            return self._ops.after(update) if self._ops else []
+        return []
+
+    def hand_out(self, fetch: tf.Tensor | tf.Operation, attend: bool = True) -> None:
+        """Let `watcher_of` find the run from `fetch`, and hear of the sessions that run it."""
+        op = getattr(fetch, "op", fetch)
+        state_of(self._graph).watchers[op.name] = self._watcher
+        if attend and self._ops:
+            self._courier.attend(fetch)
+            self._courier.attend(op)
+
+
+def checked_loss(loss: Any, function: str) -> tf.Tensor:
+    tensor = None if callable(loss) else tf.convert_to_tensor(loss)
+    if not tf.is_symbolic_tensor(tensor):
+        raise RuntimeError(
+            f"{function} needs the loss as a tensor of a graph, not {loss!r}. Build the model "
+            "under `with tf.Graph().as_default():`, or call disable_eager_execution() first. For "
+            "a Keras model, use layerboard.keras.Board."
+        )
+    return tensor
+
+
+def _with_a_folder_of_its_own(options: Options, taken: set[str]) -> Options:
+    """Two train ops that name one folder would each take the other's run for its own to resume."""
+    if not options.logdir:
+        return options
+    logdir, number = options.logdir, 1
+    while logdir in taken:
+        number += 1
+        logdir = os.path.join(options.logdir, f"train_op_{number}")
+    taken.add(logdir)
+    return replace(options, logdir=logdir)
+
+
+def _unreachable_place(graph: tf.Graph) -> str | None:
+    if tf.distribute.has_strategy():
+        return "under a distribution strategy"
+    if graph.building_function or not graph.is_fetchable(tf.no_op()):
+        return "inside a function, a loop or a branch"
+    return None
+
+
+def _needing_no_other_feed(training: Training) -> Training:
+    """`merge_all()` must not come to need the placeholder of a learning rate."""
+    rate = training.learning_rate
+    if rate is not None and feeds(ancestors([rate])) - feeds(ancestors([training.loss])):
+        return replace(training, learning_rate=None)
+    return training

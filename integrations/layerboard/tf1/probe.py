@@ -1,0 +1,230 @@
+"""The tensors of a training step that are logged, and their readings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from layerboard.devices.tensorflow import Meter
+from layerboard.events.table import Facts
+from layerboard.layers import Layer, Parameter
+from layerboard.recorder.recorder import Recorder
+from layerboard.recorder.sample import ParameterId, Sample
+from layerboard.recorder.tabulate import total_norm
+from layerboard.recorder.tags import MOST_ACTIVATIONS
+from layerboard.stats.reading import stack
+from layerboard.tf1 import graph_def
+from layerboard.tf1.gradients import Gradient, Pairs
+from layerboard.tf1.layers import Finder, GraphLayer
+
+Read = Callable[[tf.Variable], tf.Tensor]
+Admit = Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclass
+class Training:
+    """What is known of a training step before its update is built."""
+
+    loss: tf.Tensor
+    # As they are handed to the optimizer, and as they were before clipping, if that is known.
+    pairs: Pairs
+    unclipped: Pairs | None
+    # Variables that are trained, by gradients which could not be found.
+    untraced: Sequence[tf.Variable] = ()
+    learning_rate: tf.Tensor | None = None
+    loss_scale: tf.Tensor | None = None
+    skips_overflow: bool = False
+    global_step: tf.Variable | None = None
+    increments: bool = False
+    # A loss that is not finite raises, and the update is not made.
+    halts_on_nan: bool = False
+
+    def tensors(self) -> list[tf.Tensor]:
+        """What the update needs anyway."""
+        needed = [self.loss, self.learning_rate, [gradient for gradient, _ in self.pairs]]
+        return [each for each in tf.nest.flatten(needed, True) if each is not None]
+
+
+class _Slices(NamedTuple):
+    values: tf.Tensor
+    indices: tf.Tensor
+    dense_shape: tf.Tensor
+
+
+class Tensors(NamedTuple):
+    """Symbolic while the graph is built, and then with the values of one step."""
+
+    weights: dict[ParameterId, tf.Tensor]
+    activations: dict[tuple[str, int], tf.Tensor]
+    gradients: dict[ParameterId, Any]
+    # The gradients that make up the whole model's norm, where those above do not.
+    for_norm: list[Any]
+    facts: dict[str, tf.Tensor]
+
+
+class Probe:
+    def __init__(self, training: Training, recorder: Recorder) -> None:
+        self.training = training
+        self._kinds = recorder.options.kinds
+        self._meter = Meter()
+        trained = [*(variable for _, variable in training.pairs), *training.untraced]
+        self._trained = {variable.op.name for variable in trained}
+        finder = Finder(training.loss, trained)
+        self._layers = [layer for layer in finder.layers if _is_selected(layer, recorder)]
+        self._calls = finder.calls(self._layers)
+        self._variables = {
+            (layer.name, name): variable
+            for layer in self._layers
+            for name, variable in layer.variables.items()
+        }
+        by_variable = {variable.op.name: gradient for gradient, variable in training.pairs}
+        self._gradients = {
+            key: by_variable[variable.op.name]
+            for key, variable in self._variables.items()
+            if variable.op.name in by_variable
+        }
+        self._unit_axes = {layer.name: layer.unit_axis for layer in self._layers}
+        self._described = [self._description(layer) for layer in self._layers]
+        self.describe_to(recorder)
+        self._give_notices(recorder)
+
+    def describe_to(self, recorder: Recorder) -> None:
+        graph = partial(graph_def.stripped, self.training.loss.graph)
+        recorder.describe(self._described, self._calls, graph)
+
+    def weights(self, read: Read, wanted_for: str) -> dict[ParameterId, tf.Tensor]:
+        if wanted_for not in self._kinds:
+            return {}
+        return {
+            key: read(variable)
+            for key, variable in self._variables.items()
+            if wanted_for == "weights" or variable.op.name in self._trained
+        }
+
+    def tensors(self, read: Read, admit: Admit) -> Tensors:
+        training = self.training
+        gradients = {
+            key: _admitted(gradient, self._variables[key], admit)
+            for key, gradient in self._gradients.items()
+            if gradient is not None and "gradients" in self._kinds
+        }
+        whole = [pair for pair in training.unclipped or training.pairs if pair[0] is not None]
+        is_covered = len(gradients) == len(whole) and not self._is_clipped_here
+        activations = {
+            (layer.name, number): admit(output)
+            for layer in self._layers
+            if not layer.hidden and "activations" in self._kinds
+            for number, output in enumerate(layer.outputs[:MOST_ACTIVATIONS])
+        }
+        facts = {name: getattr(training, name) for name in ("learning_rate", "loss_scale")}
+        facts["loss"] = scalar_loss(training.loss)
+        return Tensors(
+            self.weights(read, "weights") or self.weights(read, "updates"),
+            activations,
+            gradients,
+            [] if is_covered else [_admitted(*pair, admit) for pair in whole],
+            {name: admit(tensor) for name, tensor in facts.items() if tensor is not None},
+        )
+
+    def measure(self, step: int, tensors: Tensors) -> Sample:
+        """The sample of a step, all but its updates."""
+        facts = Facts(**{name: float(value) for name, value in tensors.facts.items()})
+        facts.clipping = "before" if self.training.unclipped is self.training.pairs else "after"
+        sample = Sample(step, facts)
+        sample.disconnected = [key for key, each in self._gradients.items() if each is None]
+        for key, tensor in tensors.activations.items():
+            sample.activations[key] = [self._meter.measure(tensor, self._unit_axes[key[0]])]
+        if "weights" in self._kinds:
+            sample.weights = self._measure_each(tensors.weights)
+        sample.gradients = self._measure_each(tensors.gradients)
+        whole = self._measure_each(dict(enumerate(tensors.for_norm))) or sample.gradients
+        self._meter.collect()
+        if whole and not self.training.untraced:
+            rows = stack(list(whole.values()))
+            facts.gradient_norm = total_norm(rows)
+            facts.norm_before_clipping = self.training.unclipped is not None
+            overflowed = bool(rows["nan"].any() or rows["inf"].any())
+            facts.skipped = self.training.skips_overflow and overflowed
+        return sample
+
+    def keep(self, weights: dict[ParameterId, tf.Tensor]) -> dict[ParameterId, Any]:
+        if "updates" not in self._kinds:
+            return {}
+        return {key: self._meter.keep(weight) for key, weight in weights.items()}
+
+    def add_updates(
+        self, sample: Sample, kept: dict[ParameterId, Any], weights: dict[ParameterId, tf.Tensor]
+    ) -> None:
+        updates = {key: self._meter.change(weight, kept[key]) for key, weight in weights.items()}
+        self._meter.collect()
+        sample.updates = updates
+
+    def final(self, step: int, weights: dict[ParameterId, tf.Tensor]) -> Sample:
+        sample = Sample(step, Facts(final=True), weights=self._measure_each(weights))
+        self._meter.collect()
+        return sample
+
+    @property
+    def _is_clipped_here(self) -> bool:
+        unclipped = self.training.unclipped
+        return unclipped is not None and unclipped is not self.training.pairs
+
+    def _measure_each(self, tensors: dict[Any, Any]) -> dict[Any, Any]:
+        return {
+            key: self._meter.measure(tf.IndexedSlices(*each) if isinstance(each, _Slices) else each)
+            for key, each in tensors.items()
+        }
+
+    def _description(self, layer: GraphLayer) -> Layer:
+        shape = layer.outputs[0].shape if layer.outputs and not layer.hidden else None
+        # Leaving a variable out of the optimizer's list is how graph code freezes it.
+        parameters = tuple(
+            Parameter(
+                name,
+                tuple(variable.shape.as_list()),
+                variable.dtype.base_dtype.name,
+                trainable=variable.op.name in self._trained,
+            )
+            for name, variable in layer.variables.items()
+        )
+        return Layer(
+            layer.name,
+            layer.type,
+            layer.kind,
+            layer.activation,
+            layer.followed_by,
+            None if shape is None or shape.rank is None else tuple(shape.as_list()),
+            parameters,
+        )
+
+    def _give_notices(self, recorder: Recorder) -> None:
+        for complaint in recorder.selection.complaints():
+            recorder.notices.warn(complaint)
+        hidden = [layer.name for layer in self._layers if layer.hidden]
+        if hidden and "activations" in self._kinds:
+            recorder.notices.warn(
+                f"the output of {', '.join(hidden)} is computed inside a loop, a branch, a "
+                "function or XLA, where it cannot be read. Weights and gradients are logged. To "
+                "silence this, leave 'activations' out of kinds."
+            )
+
+
+def scalar_loss(loss: tf.Tensor) -> tf.Tensor:
+    return loss if loss.shape.rank == 0 else tf.reduce_mean(loss)
+
+
+def _admitted(gradient: Gradient, variable: tf.Variable, admit: Admit) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return admit(gradient)
+    # An int32 tensor lives on the host, whatever the device of its op.
+    indices = tf.cast(admit(gradient.indices), tf.int64)
+    return _Slices(admit(gradient.values), indices, tf.constant(variable.shape.as_list(), tf.int64))
+
+
+def _is_selected(layer: GraphLayer, recorder: Recorder) -> bool:
+    """A graph does not remember the objects that built it, so a class is matched by its name."""
+    patterns = (*(recorder.options.include or ()), *recorder.options.exclude)
+    classes = [each for each in patterns if isinstance(each, type) and each.__name__ == layer.type]
+    return recorder.selection.admits(layer.name, classes)
