@@ -172,6 +172,8 @@ class History:
         if plugin == table.PLUGIN:
             decoded = table.decode(tag, content, value.tensor.string_val, step, wall_time)
             if isinstance(decoded, Table):
+                # A table is judged against the layers of its time, as it was live.
+                decoded.model = self.model if self.model.layers else None
                 return self._lone_rows if content.endswith(b":row") else self._tables, decoded
             self.model = decoded
         elif tag == HPARAMS_TAG:

@@ -44,17 +44,23 @@ def find_runs(path: "str | os.PathLike[str]") -> list[str]:
 
 
 def to_run(history: History) -> Run:
-    samples = history.samples
+    samples, skipped = history.samples, history.skipped
+    try:
+        findings = diagnose(history.model, samples)
+    except Exception as error:  # records can be whole and still make no sense
+        findings = []
+        skipped.append(f"{history.path}: skipped the diagnosis: {type(error).__name__}: {error}")
+        warn(skipped[-1])
     return Run(
         path=history.path,
         scalars=series.scalars_by_tag(history.scalars),
         histograms=series.histograms_by_tag(history.batches, history.histograms),
         stats=series.statistics_by_tag([*samples, *history.lone_rows]),
         layers=list(history.model.layers),
-        findings=diagnose(history.model, samples),
+        findings=findings,
         hparams=dict(history.hparams),
         clipping=next((each.facts.clipping for each in samples[::-1] if each.facts.clipping), None),
-        skipped=history.skipped,
+        skipped=skipped,
         _tables=samples,
     )
 

@@ -72,7 +72,7 @@ def statistics_by_tag(tables: Sequence[Table]) -> dict[str, Statistics]:
             columns[key.tag].append((order, rows[:, column], own_units))
 
     all_steps = np.array([table.step for table in tables], np.int64)
-    final = np.array([table.facts.final for table in tables], bool)
+    final = np.array([bool(table.facts.final) for table in tables], bool)
     series = {}
     for tag, pieces in columns.items():
         order = np.concatenate([piece[0] for piece in pieces])

@@ -1,0 +1,171 @@
+"""Full, read-only, removed and stalled disks."""
+
+import re
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+import layerboard
+from layerboard import LayerboardWarning, Writer
+from layerboard.events import sink
+from tests.core import logs
+from tests.faults import disks, processes
+from tests.support.tensorboard_readers import READERS
+
+
+def number_in(warning):
+    return int(re.search(r"([\d,]+) entr", str(warning))[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("fault", ["full()", "read_only('run')"])
+def test_a_failing_disk_warns_once_counts_its_losses_and_recovers(fault):
+    _, (failure, count) = processes.run(f"""
+        from tests.faults import disks
+        writer = Writer("run")
+        def log(steps):
+            for step in steps:
+                writer.add_scalar("x", step, step)
+                writer.flush()
+        log(range(3))
+        with disks.{fault}:
+            log(range(3, 23))
+        log(range(23, 25))
+    """)
+    assert re.search("could not write to .*run .*Error.*Free some space", failure)
+    assert number_in(count) == 20
+    run = layerboard.read("run")
+    assert (list(run.scalars["x"].steps), run.skipped) == ([0, 1, 2, 23, 24], [])
+
+
+def test_a_disk_that_fills_inside_a_record_leaves_no_torn_file():
+    _, (_, count) = processes.run("""
+        from tests.faults import disks
+        writer = Writer("run")
+        with disks.full(at=1000):
+            for step in range(100):
+                writer.add_scalar("x", step, step)
+            writer.flush()
+        writer.add_scalar("x", 100, 100)
+    """)
+    files = sorted(Path("run").iterdir())
+    assert all(logs.payloads_in(file.read_bytes()) for file in files)
+    steps = list(layerboard.read("run").scalars["x"].steps)
+    assert (len(files) > 1, steps[0], steps[-1]) == (True, 0, 100)
+    assert len(steps) + number_in(count) == 101
+    for reader in READERS:
+        assert reader("run").steps("x") == steps
+
+
+def test_a_disk_that_stays_full_gets_no_heap_of_files():
+    processes.run("""
+        from tests.faults import disks
+        writer = Writer("run")
+        with disks.full(at=1000):
+            for step in range(20):
+                writer.add_text("long", "x" * 2000, step)
+                writer.flush()
+    """)
+    assert len(logs.payloads_in(logs.only_file("run").read_bytes())) == 1
+
+
+def test_what_a_run_needs_once_is_written_when_the_disk_recovers():
+    processes.run("""
+        from tests.core import logs
+        from tests.faults import disks
+        logs.record(range(6))
+        with disks.full():
+            recorder = logs.started(2, "c", every=1, strict=False, hparams={"lr": 1})
+            recorder.commit(logs.sample(2, "c"))
+            recorder.flush()
+        recorder.commit(logs.sample(3, "c"))
+    """)
+    run = layerboard.read("run")
+    assert ([layer.name for layer in run.layers], run.hparams) == (["c"], {"lr": 1})
+    assert list(run.stats["a/weights"].steps) == [0, 1]
+    assert list(run.stats["c/weights"].steps) == [3]
+
+
+def test_strict_raises_the_disks_error():
+    Path("file").touch()
+    with pytest.raises(NotADirectoryError):
+        Writer("file/run", strict=True)
+
+
+def test_a_removed_folder_warns_once_and_gets_a_new_file_that_stands_alone():
+    recorder = logs.started(every=1, hparams={"lr": 1})
+
+    def lose_the_folder_twice():
+        for step in range(3):
+            recorder.commit(logs.sample(step))
+            recorder.flush()
+            if step < 2:
+                shutil.rmtree("run")
+
+    with pytest.warns(LayerboardWarning, match="was removed during the run") as caught:
+        lose_the_folder_twice()
+    assert len(caught) == 1
+    run = layerboard.read("run")
+    assert (len(run.layers), run.hparams) == (2, {"lr": 1})
+    for reader in READERS:
+        loaded = reader("run")
+        assert (loaded.steps("a/weights"), len(loaded.graph.node)) == ([2], 3)
+
+
+def test_a_stalled_disk_holds_nothing_up_and_memory_stays_bounded(monkeypatch):
+    monkeypatch.setattr(sink, "MOST_QUEUED_BYTES", 1 << 20)
+    writer = Writer("run")
+    with pytest.warns(LayerboardWarning) as caught:  # noqa: PT031 (one run, several warnings)
+        with disks.stalled("run", monkeypatch):
+            writer.add_scalar("held up", 0, 0)
+            writer.flush()
+            tracemalloc.start()
+            for step in range(20_000):
+                writer.add_scalar("x", step, step)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            writer.close()
+        writer.add_scalar("x", 0, 20_000)
+        writer.close()
+    stall, waiting, dropped = (each.message for each in caught)
+    assert "has stalled" in str(stall)
+    assert peak < 1.5 * sink.MOST_QUEUED_BYTES
+    steps = layerboard.read("run").scalars["x"].steps
+    assert steps[-1] == 20_000
+    assert number_in(waiting) == len(steps)
+    assert number_in(dropped) + len(steps) == 20_001
+
+
+def test_a_disk_that_is_only_slow_loses_nothing(monkeypatch):
+    monkeypatch.setattr(sink, "MOST_QUEUED_BYTES", 10_000)
+    with Writer("run", strict=True) as writer:
+        for step in range(1000):
+            writer.add_scalar("x", step, step)
+    assert len(layerboard.read("run").scalars["x"].steps) == 1000
+
+
+def test_a_stalled_disk_does_not_hold_up_the_exit():
+    _, (stall, waiting) = processes.run("""
+        from layerboard.events import sink
+        from tests.core.logs import only_file
+        sink.STALLED_AFTER_SECONDS = 0.2
+        writer = Writer("run")
+        file = only_file("run")
+        file.unlink()
+        os.mkfifo(file)
+        writer.add_scalar("x", 0, 0)
+    """)
+    assert "has stalled" in stall
+    assert number_in(waiting) == 1
+
+
+def test_a_value_that_fails_on_the_writing_thread_costs_only_its_entry():
+    recorder = logs.started(strict=False)
+    recorder.scalars(0, {"broken": lambda: 1 / 0})
+    with pytest.warns(LayerboardWarning) as caught:  # noqa: PT031 (either call may report it)
+        recorder.scalars(0, {"x": 1.0})
+        recorder.writer.close()
+    assert "ZeroDivisionError" in str(caught[0].message)
+    assert number_in(caught[1].message) == 1
+    assert list(layerboard.read("run").scalars) == ["x"]
