@@ -53,7 +53,7 @@ def arrays(draw, dtypes=(*KERNEL_DTYPES, *OTHER_DTYPES), sizes=(1, 2, 3, 5, 8, 1
     values = DISTRIBUTIONS[draw(st.sampled_from(list(DISTRIBUTIONS)))](random, math.prod(shape))
     with np.errstate(all="ignore"):
         if "float" not in dtype.name:
-            most = 1 if dtype == bool else min(ml_dtypes.iinfo(dtype).max, 2**53)
+            most = 1 if dtype.kind == "b" else min(ml_dtypes.iinfo(dtype).max, 2**53)
             values = (values * draw(st.sampled_from([3, most]))).clip(-most, most).round()
             return (abs(values) if dtype.kind == "u" else values).astype(dtype).reshape(shape)
         limits = ml_dtypes.finfo(np.float64 if dtype == np.longdouble else dtype)

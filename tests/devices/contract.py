@@ -100,7 +100,7 @@ class MeterContract:
     @pytest.mark.parametrize(
         "array",
         [
-            np.array(2.5, np.float32),
+            np.array(2.5, ml_dtypes.bfloat16),
             np.zeros((0, 3), np.float32),
             np.full(20, np.nan, np.float32),
             np.array([1e-9, 2e5], ml_dtypes.bfloat16),

@@ -7,6 +7,7 @@ from jax._src.array import ArrayImpl
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from layerboard.devices import reduction
 from layerboard.devices.jax import Meter
 from tests.core.stats_support import assert_statistics, assert_units
 from tests.devices.contract import BOTH_PATHS, MeterContract, assert_close, normal
@@ -97,8 +98,12 @@ def test_an_array_spread_over_cpus_is_measured_exactly_without_gathering(layout,
 @pytest.mark.parametrize("layout", ["columns", "replicated"])
 def test_shards_are_reduced_on_their_own_devices(layout):
     array, meter = normal(40, 14), Meter(on_device=True)
-    with jax.transfer_guard_device_to_device("disallow_explicit"):
-        reading = meter.measure(spread(array, layout), -1)
+    tensor = spread(array, layout)
+    with (
+        jax.set_mesh(tensor.sharding.mesh),
+        jax.transfer_guard_device_to_device("disallow_explicit"),
+    ):
+        reading = meter.measure(tensor, -1)
         meter.collect()
     assert_statistics(reading, array, 1e-5)
     assert_units(reading, array, -1, 1e-5)
@@ -116,6 +121,13 @@ def test_the_update_of_a_spread_weight(first, then, on_device):
     meter.collect()
     assert_statistics(reading, after - before, 1e-5)
     assert (reading.dtype, reading.sampled_from) == ("float32", 0)
+
+
+def test_a_full_block_is_reduced_in_bounded_memory():
+    shapes = [((64, 1 << 16), "f4"), ((64, 64), "i4"), ((64, 2), "f4")]
+    stage = Meter._ops.compile(reduction.reduce_whole)
+    program = stage.lower(*(jax.ShapeDtypeStruct(*each) for each in shapes)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 128e6
 
 
 def test_large_shards_are_sampled():

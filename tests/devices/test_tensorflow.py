@@ -79,6 +79,18 @@ def test_other_kinds_of_tensor_are_measured_by_their_values(make, on_device):
     assert_statistics(measured(make(tf.constant(array)), on_device), array, 1e-5)
 
 
+@BOTH_PATHS
+def test_nothing_kept_shares_the_buffer_of_a_reference_variable(on_device):
+    room = np.zeros(1024 + 16, np.float32)
+    buffer = room[-room.ctypes.data % 64 // 4 :][:1024]  # TensorFlow borrows only aligned memory
+    tensor, meter = tf.experimental.dlpack.from_dlpack(buffer.__dlpack__()), Meter(on_device)
+    before, kept = meter.measure(tensor), meter.keep(tensor)
+    buffer += 1
+    update = meter.change(tensor, kept)
+    meter.collect()
+    assert (before["max"], update["min"]) == (0, 1)
+
+
 def test_measuring_under_a_tape_leaves_it_alone():
     weight, meter = tf.Variable(normal(20, 7)), Meter(on_device=True)
     with tf.GradientTape() as tape:

@@ -48,7 +48,7 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.fixture(autouse=True)
-def _deterministic(monkeypatch):
+def _deterministic():
     # The public switch also loads the compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True)
     yield
@@ -176,26 +176,27 @@ def test_a_sparse_gradient_is_summed_without_waiting_or_densifying(rows, lookups
     assert reading["norm"] == pytest.approx(np.linalg.norm(sums))
 
 
+KINDS = {
+    "in a graph": lambda x: x.requires_grad_() * 1,
+    "coo": lambda x: x.to_sparse(),
+    "csr": lambda x: x.to_sparse_csr(),
+    "bsr": lambda x: x.to_sparse_bsr((1, 2)),
+    "mkldnn": lambda x: x.to_mkldnn(),
+    "complex": lambda x: torch.view_as_complex(x.view(3, 2, 2)),
+    "conjugate": lambda x: torch.view_as_complex(x.view(6, 2) * torch.tensor([1, -1])).conj(),
+    "negated": lambda x: torch._neg_view(-x),
+    "quantized": lambda x: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8),
+    "nested": lambda x: torch.nested.nested_tensor([x[:1], x[1:]]),
+    "jagged": lambda x: torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged),
+    "unaligned": lambda x: torch.frombuffer(
+        bytearray(b"-" + x.numpy().tobytes()), dtype=x.dtype, offset=1
+    ),
+}
+
+
 @BOTH_PATHS
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda x: x.requires_grad_() * 1,
-        lambda x: x.to_sparse(),
-        lambda x: x.to_sparse_csr(),
-        lambda x: x.to_sparse_bsr((1, 2)),
-        lambda x: x.to_mkldnn(),
-        lambda x: torch.view_as_complex(x.view(3, 2, 2)),
-        lambda x: torch.view_as_complex(x.view(6, 2) * torch.tensor([1, -1])).conj(),
-        lambda x: torch._neg_view(-x),
-        lambda x: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8),
-        lambda x: torch.nested.nested_tensor([x[:1], x[1:]]),
-        lambda x: torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged),
-        lambda x: torch.frombuffer(bytearray(b"-" + x.numpy().tobytes()), dtype=x.dtype, offset=1),
-    ],
-    ids=["grad", "coo", "csr", "bsr", "mkldnn", "complex", "conj", "neg", "quantized", "nested", "jagged", "unaligned"],
-)
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_other_kinds_of_tensor_are_measured_by_their_values(make, on_device):
     array = np.arange(-3, 9, dtype=np.float32).reshape(3, 4).clip(0)
     assert_statistics(measured(make(torch.tensor(array)), on_device, -1), array, 1e-5)

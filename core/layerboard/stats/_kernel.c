@@ -172,7 +172,8 @@ static PyObject *change(PyObject *module, PyObject *const *args, Py_ssize_t give
 
     PyThreadState *thread = release_for(weight);
     in_use->subtract(weight, (size_t)plan->stride, kept, update);
-    int done = in_use->measure((Values){(const char *)update, size, FLOAT64}, plan, NULL, NULL, &row);
+    Values moved = {(const char *)update, size, FLOAT64};
+    int done = in_use->measure(moved, plan, NULL, NULL, &row);
     reacquire(thread);
 
     PyMem_Free(room);

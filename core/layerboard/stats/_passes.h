@@ -144,7 +144,8 @@ INLINE void survey_rows(Lanes *restrict lanes, Values block, size_t start, size_
 
 INLINE void survey_block(Lanes *restrict lanes, Values block, double shift) {
     size_t i = 0;
-    for (; i + 4 * LANES <= block.size; i += 4 * LANES) survey_rows(lanes, block, i, 4, LANES, shift);
+    for (; i + 4 * LANES <= block.size; i += 4 * LANES)
+        survey_rows(lanes, block, i, 4, LANES, shift);
     for (; i < block.size; i += LANES)
         survey_rows(lanes, block, i, 1, fewer(LANES, block.size - i), shift);
 }
@@ -324,11 +325,12 @@ INLINE void copy_sample(Values weight, size_t stride, char *restrict kept) {
         memcpy(kept, weight.data + i * width, width);
 }
 
-INLINE void subtract_sample(Values weight, size_t stride, const char *kept, double *restrict change) {
+INLINE void subtract_sample(Values weight, size_t stride, const char *kept, double *moved) {
     Values before = {kept, (weight.size + stride - 1) / stride, weight.format};
     if (stride == 1) /* apart, to be vectorized */
-        for (size_t i = 0; i < before.size; i++) change[i] = value_at(weight, i) - value_at(before, i);
+        for (size_t i = 0; i < before.size; i++)
+            moved[i] = value_at(weight, i) - value_at(before, i);
     else
         for (size_t i = 0; i < before.size; i++)
-            change[i] = value_at(weight, i * stride) - value_at(before, i);
+            moved[i] = value_at(weight, i * stride) - value_at(before, i);
 }

@@ -15,8 +15,11 @@ typedef struct {
 } Plan;
 
 INLINE void read_probe(Values values, const Plan *plan, double *restrict probe) {
-    for (int64_t i = 0; i < plan->probed; i++) probe[i] = value_at(values, (size_t)plan->positions[i]);
+    for (int64_t i = 0; i < plan->probed; i++)
+        probe[i] = value_at(values, (size_t)plan->positions[i]);
 }
+
+/* ---- body.py, with its constants ---- */
 
 INLINE Range core_of(Values values, const Plan *plan) {
     /* Only the few smallest and largest values matter, so they alone are kept in order. */
@@ -54,6 +57,8 @@ INLINE Range body_of(const Row *row, double finite, Range core) {
     return body.high > body.low ? body : (Range){row->min, row->max};
 }
 
+/* ---- reference.py ---- */
+
 /* Whether the reference would have to scale numbers of this size, which only float64s reach. */
 INLINE int is_extreme(double low, double high) {
     double magnitude = larger(-low, high);
@@ -90,7 +95,9 @@ INLINE int measure_row(Values values, const Plan *plan, const Units *units, cons
     row->std = constant ? 0 : sqrt(larger(variance, 0));
     row->norm = sqrt(finite * (row->mean * row->mean + row->std * row->std));
 
-    Range range = body ? *body : constant ? (Range){row->min, row->max} : body_of(row, finite, core);
+    Range range = {row->min, row->max};
+    if (body) range = *body;
+    else if (!constant) range = body_of(row, finite, core);
     if (is_extreme(range.low, range.high)) return 0;
     row->low = range.low, row->high = range.high;
     if (constant && !body) row->buckets[1] = finite;

@@ -65,7 +65,7 @@ def body_of(
     nonzero_share: Any = 1.0,
     xp: Any = np,
 ) -> tuple[Any, Any]:
-    """The body's ends, from numbers or from arrays of the library `xp`. It may overflow on the way."""
+    """The body's ends, from numbers or arrays of the library `xp`. An overflow here is harmless."""
 
     def around(low: Any, high: Any, margin: Any) -> tuple[Any, Any]:
         return xp.maximum(least, low - margin), xp.minimum(most, high + margin)

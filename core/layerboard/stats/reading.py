@@ -147,37 +147,34 @@ def _merge_moments(rows: Array, whole: Array) -> None:
 
 
 def _merge_buckets(rows: Array, whole: Array) -> None:
+    low, high, finite = rows["low"], rows["high"], finite_count(rows)
     # A rare constant part is an outlier, and must not stretch the body of the others.
-    shaping = (rows["high"] > rows["low"]) | (finite_count(rows) * RARE >= finite_count(whole))
-    body = rows[shaping] if (rows["high"] > rows["low"]).any() else rows
-    whole["low"], whole["high"] = body["low"].min(), body["high"].max()
-    new_edges = edges(whole)
-    for row, old_edges in zip(rows, edges(rows), strict=True):
-        if row["low"] == whole["low"] and row["high"] == whole["high"]:
-            whole["buckets"] += row["buckets"]
-        elif row["min"] == row["max"]:
-            whole["buckets"][_bucket_in(whole, row["min"])] += finite_count(row)
-        else:
-            # Zeros are often a spike, and their place is known, so they are not spread out.
-            counts, at = row["buckets"].copy(), _bucket_in(row, 0.0)
-            zeros = min(row["zeros"], counts[at])
-            counts[at] -= zeros
-            whole["buckets"] += _shared_out(counts, old_edges, new_edges)
-            whole["buckets"][_bucket_in(whole, 0.0)] += zeros
+    spread = high > low
+    shaping = spread | (finite * RARE >= finite.sum()) | ~spread.any()
+    whole["low"], whole["high"] = low[shaping].min(), high[shaping].max()
+    aligned = (low == whole["low"]) & (high == whole["high"])
+    whole["buckets"] = rows["buckets"][aligned].sum(axis=0)
+    if not aligned.all():
+        whole["buckets"] += _shared_out(rows[~aligned], edges(whole))
 
 
-def _bucket_in(row: Array, value: float) -> int:
-    return int(bucket_of(np.array([value]), float(row["low"]), float(row["high"]))[0])
-
-
-def _shared_out(counts: Array, old_edges: Array, new_edges: Array) -> Array:
+def _shared_out(rows: Array, new_edges: Array) -> Array:
     """Whole counts for new buckets, taking the values to be spread evenly within each old one."""
-    holder = np.searchsorted(old_edges[1:-1], new_edges)
-    left, right = old_edges[holder] / 2, old_edges[holder + 1] / 2
+    old_edges, counts, each = edges(rows), rows["buckets"].copy(), np.arange(len(rows))[:, None]
+    inner = old_edges[:, None, 1:-1]
+    # Zeros are often a spike, and their place is known, so they are not spread out.
+    at_zero = each, (inner <= 0).sum(axis=2)
+    zeros = np.minimum(rows["zeros"][:, None], counts[at_zero])
+    counts[at_zero] -= zeros
+
+    holder = (inner < new_edges[:, None]).sum(axis=2)
+    left, right = old_edges[each, holder] / 2, old_edges[each, holder + 1] / 2
     passed = np.fmin(np.fmax((new_edges / 2 - left) / (right - left), 0), 1)
-    below = (counts.cumsum()[holder] - (1 - passed) * counts[holder]).round()
+    below = (counts.cumsum(axis=1)[each, holder] - (1 - passed) * counts[each, holder]).sum(axis=0)
     below[0], below[-1] = 0, counts.sum()
-    return np.diff(below)
+    shared: Array = np.diff(np.maximum.accumulate(below.round()))
+    shared[(new_edges[1:-1] <= 0).sum()] += zeros.sum()
+    return shared
 
 
 def _merge_units(parts: Sequence[Reading], counts: Array) -> bytes | None:

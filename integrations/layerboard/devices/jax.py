@@ -1,4 +1,4 @@
-"""Measuring JAX arrays. One that is spread over devices is measured shard by shard, where it lies."""
+"""Measuring JAX arrays. One that is spread over devices is measured shard by shard."""
 
 import math
 from collections import defaultdict

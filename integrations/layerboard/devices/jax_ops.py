@@ -4,8 +4,8 @@ Every JAX operation is compiled for the shape it meets, so those that meet a ten
 kept trivial. The reductions meet only blocks.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -81,12 +81,11 @@ class JaxOps:
     def device_of(self, tensor: Tensor) -> Any:
         return next(iter(tensor.devices()))
 
-    def on(self, device: Any) -> AbstractContextManager[Any]:
-        # Operations follow their operands. Our NaNs and infinities are meant.
-        stack = ExitStack()
-        stack.enter_context(jax.debug_nans(False))
-        stack.enter_context(jax.debug_infs(False))
-        return stack
+    @contextmanager
+    def on(self, device: Any) -> Iterator[None]:
+        # Operations follow their operands, unless a mesh is set. Our NaNs and infinities are meant.
+        with jax.set_mesh(None), jax.debug_nans(False), jax.debug_infs(False):
+            yield
 
     def upload(self, array: Array, device: Any) -> Tensor:
         return jax.device_put(array, device)
@@ -116,9 +115,12 @@ class JaxOps:
         return jnp.take_along_axis(block, columns.astype(np.int32), 1)
 
     def tally(self, block: Tensor, length: int) -> Tensor:
-        # XLA fuses each comparison into its sum. A scatter is slow in deterministic mode.
+        # One reduction with many outputs. Separate ones may each store their comparisons.
         whole = jnp.floor(block)
-        return self.join([self.total(whole == each, block.dtype) for each in range(length)])
+        matches = [(whole == each).astype(block.dtype) for each in range(length)]
+        zeros = [jnp.zeros((), block.dtype)] * length
+        counts = jax.lax.reduce(matches, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), [1])
+        return jnp.stack(counts, 1)
 
     def join(self, blocks: Sequence[Tensor]) -> Tensor:
         return jnp.concatenate(blocks, 1)

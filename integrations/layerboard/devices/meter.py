@@ -1,4 +1,4 @@
-"""What the meters of all libraries share: sending each tensor to the host's code or the device's."""
+"""What the libraries' meters share: sending each tensor to the host's code or the device's."""
 
 import math
 import os

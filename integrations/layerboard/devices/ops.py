@@ -8,6 +8,10 @@ from layerboard.stats.reading import Array
 
 Tensor = Any
 
+# Values are tallied in groups of this many, so that few threads contend for a counter. The width of
+# every block is a multiple of it.
+TALLY_GROUP = 1 << 10
+
 
 class Ops(Protocol):
     """A block is a matrix of float32s, or of float64s if it comes from them, padded with NaN."""

@@ -15,7 +15,7 @@ from layerboard.stats.reading import BODY_BUCKETS, BUCKETS, RARE, ROW, Array, qu
 
 
 class Frame(NamedTuple):
-    """What is known of a whole tensor before it is summed, as `(value * scale - shift) / radius`."""
+    """What is known of a tensor before it is summed, as `(value * scale - shift) / radius`."""
 
     least: Tensor
     most: Tensor
@@ -98,7 +98,7 @@ def find_result(
 
 @quietly
 def to_rows(results: Array, starts: Array, sizes: Array) -> Array:
-    """On the host: a `ROW` for each tensor, whose pieces' results begin at its place in `starts`."""
+    """On the host: a `ROW` for each tensor, whose results begin at its entry in `starts`."""
     *shared, low, high = results[starts, :_SHARED_COLUMNS].T
     added = np.add.reduceat(results[:, _SHARED_COLUMNS:], starts)
     frame, sums = Frame(*shared), Sums(*added[:, :-BUCKETS].T)

@@ -18,7 +18,7 @@ def to_numpy(tensor: Tensor) -> Array:
         tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
     elif isinstance(tensor, tf.IndexedSlices):
         tensor = tf.convert_to_tensor(tensor)
-    return np.asarray(_plain(tensor))
+    return _as_array(_plain(tensor))
 
 
 class Meter(BaseMeter):
@@ -56,7 +56,7 @@ class Meter(BaseMeter):
         return host.dtype_name(np.dtype(getattr(tensor.dtype, "as_numpy_dtype", tensor.dtype)))
 
     def _host_view(self, tensor: Tensor) -> tuple[Array, str, None]:
-        array = np.asarray(tensor)
+        array = _as_array(tensor)
         return array, host.dtype_name(array.dtype), None
 
 
@@ -66,10 +66,13 @@ def _plain(tensor: Tensor) -> Tensor:
             f"the graph tensor {tensor.name} has no values yet; pass what a session or a "
             "tf.function returns for it"
         )
-    if isinstance(tensor, tf.Variable):
-        with tf.device(tensor.device or None):
-            return tf.convert_to_tensor(tensor)
-    return tensor
+    return tensor.value() if isinstance(tensor, tf.Variable) else tensor
+
+
+def _as_array(tensor: Tensor) -> Array:
+    """`numpy()` copies, but is the only way to read a scalar of a format that NumPy lacks."""
+    is_scalar = isinstance(tensor, tf.Tensor) and tensor.shape.rank == 0
+    return np.asarray(tensor.numpy() if is_scalar else tensor)
 
 
 def _summed_rows(indices: Tensor, rows: Tensor, table_rows: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerboard.devices.ops import Tensor
+from layerboard.devices.ops import TALLY_GROUP, Tensor
 from layerboard.stats.reading import Array
 
 _MOST_WIDENED = 1 << 22
@@ -57,7 +57,8 @@ class TensorFlowOps:
 
     def row(self, tensor: Tensor, width: int) -> Tensor:
         values = widen(_flat(tensor))
-        return tf.pad(values, [[0, width - values.shape[0]]], constant_values=math.nan)
+        short = width - values.shape[0]
+        return tf.pad(values, [[0, short]], constant_values=math.nan) if short else _copy(values)
 
     def stack(self, rows: Sequence[Tensor], width: int) -> Tensor:
         return tf.stack(rows)
@@ -89,8 +90,7 @@ class TensorFlowOps:
         ]
 
     def sample(self, tensor: Tensor, stride: int) -> Tensor:
-        # A tensor never changes: a variable whose value is still held is written elsewhere.
-        return widen(tensor if stride == 1 else _flat(tensor)[::stride])
+        return _copy(widen(tensor)) if stride == 1 else widen(_flat(tensor)[::stride])
 
     def least(self, block: Tensor) -> Tensor:
         return tf.reduce_min(block, 1, keepdims=True)
@@ -108,12 +108,21 @@ class TensorFlowOps:
         return tf.gather(block, tf.cast(columns, tf.int32), batch_dims=1)
 
     def tally(self, block: Tensor, length: int) -> Tensor:
-        # XLA fuses each comparison into its sum. `bincount` refuses deterministic mode on a GPU.
-        whole = tf.floor(block)
-        return self.join([self.total(whole == each, block.dtype) for each in range(length)])
+        # Deterministic mode refuses `bincount` on a GPU, but lets XLA scatter integers.
+        groups = tf.cast(tf.reshape(block, [-1, TALLY_GROUP]), tf.int32)
+        counters = groups + tf.range(groups.shape[0])[:, None] * (length + 1)
+        in_all = groups.shape[0] * (length + 1)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(groups), counters, in_all)
+        by_row = tf.reshape(counts, [block.shape[0], -1, length + 1])
+        return tf.cast(tf.reduce_sum(by_row[..., :length], 1), block.dtype)
 
     def join(self, blocks: Sequence[Tensor]) -> Tensor:
         return tf.concat(list(blocks), 1)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """The value of a TF1 reference variable shares its buffer, which is updated in place."""
+    return tf.raw_ops.DeepCopy(x=tensor)
 
 
 def _flat(tensor: Tensor) -> Tensor:

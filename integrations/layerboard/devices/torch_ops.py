@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerboard.devices.ops import TALLY_GROUP
 from layerboard.stats.pieces import pieces
 from layerboard.stats.reading import Array
-
-# Values are tallied in groups of this many, so that few threads contend for a counter.
-_GROUP = 1 << 10
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -90,7 +88,7 @@ class TorchOps:
 
     def tally(self, block: Tensor, length: int) -> Tensor:
         # `histc` refuses to run in deterministic mode, and `bincount` waits for the device.
-        groups = block.long().view(len(block), -1, _GROUP)
+        groups = block.long().view(len(block), -1, TALLY_GROUP)
         counts = block.new_zeros((*groups.shape[:2], length + 1))
         counts.scatter_add_(2, groups, block.new_ones(()).expand(groups.shape))
         return counts[..., :length].sum(1)
@@ -100,7 +98,7 @@ class TorchOps:
 
     def _block_of(self, piece: Tensor) -> Tensor:
         row = piece.to(wide(piece.dtype)).reshape(-1)
-        short = -len(row) % _GROUP
+        short = -len(row) % TALLY_GROUP
         return self.stack([row], len(row) + short) if short else row[None]
 
 
