@@ -1,6 +1,5 @@
 """What every adapter must do. Each has a subclass of `Contract` that implements `train`."""
 
-import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -18,6 +17,12 @@ from tests.support.tensorboard_readers import READERS, python_reader
 TAGS = {"hidden/activations", "output/activations"} | {
     f"{parameter}{suffix}" for parameter in PARAMETERS for suffix in ("", "/gradients", "/updates")
 }
+
+
+def event_files(folder):
+    others = {path.name for path in Path(folder).iterdir() if "tfevents" not in path.name}
+    assert others <= {"hparams.yaml"}  # which Lightning's users expect
+    return list(Path(folder).glob("*tfevents*"))
 
 
 @dataclass
@@ -83,7 +88,7 @@ class Contract:
             assert any("hidden" in node.name for node in loaded.graph.node)
             for tag, points in loaded.histograms.items():
                 np.testing.assert_array_equal(points[-1][1], run.histograms[tag].buckets[-1])
-        assert len(os.listdir(run.path)) == 1
+        assert len(event_files(run.path)) == 1
 
     def test_training_is_unchanged_bit_for_bit(self):
         plain = self.train(Problem(noisy=True), 7)
@@ -142,7 +147,7 @@ class Contract:
 
     def test_a_second_run_leaves_the_first_alone(self):
         first = self.watched(2)
-        (file,) = Path("run").iterdir()
+        (file,) = event_files("run")
         before = file.read_bytes()
         second = self.watched(1)
         assert Path(second.logdir) == Path(first.logdir) / "run_2"
@@ -153,7 +158,7 @@ class Contract:
         first = self.watched(6, every=1)
         resumed = self.watched(4, start=3, every=1)
         assert resumed.logdir == first.logdir
-        assert len(os.listdir("run")) == 2
+        assert len(event_files("run")) == 2
         assert list(layerboard.read("run").stats["hidden/weights"].steps) == list(range(8))
         for reader in READERS:
             assert reader("run").steps("hidden/weights") == list(range(8))

@@ -34,7 +34,7 @@ class BackwardWatch:
         # Compiled code hides the model's outputs from us, but still reaches its parameters.
         trainable = [each.tensor for each in self._inventory.weights if each.tensor.requires_grad]
         self._hooks = [
-            tensor.register_post_accumulate_grad_hook(lambda _: self.await_end())
+            tensor.register_post_accumulate_grad_hook(self._on_gradient)
             for tensor in (*trainable[:1], *trainable[-1:])
             if tensor.is_leaf
         ]
@@ -44,6 +44,10 @@ class BackwardWatch:
             hook.remove()
         self._armed, self._hooks = False, []
         self.forget()
+
+    @torch.compiler.disable
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self.await_end()
 
     def await_end(self) -> None:
         if self._armed and not self._awaited:
@@ -62,6 +66,7 @@ class BackwardWatch:
         gradient = parameter.grad
         return gradient is None or (gradient._version != version and not _values(gradient).any())
 
+    @torch.compiler.disable
     def _end(self) -> None:
         self._awaited = False
         self.finished += 1

@@ -146,14 +146,15 @@ class Capture:
         rest = {id(each.tensor) for each in step.trainable} - step.stepped
         return bool(rest) and (unknown_optimizers or not rest.isdisjoint(self.optimizers.held()))
 
-    def commit(self) -> None:
+    def commit(self, skipped: bool = False) -> None:
+        """Store the open sample. It was `skipped` if the loss scaler withheld the update."""
         step, self._step = self._step, None
         if step is None:
             return
         with self._guard:
             sample = step.reader.sample
-            sample.facts.skipped = bool(step.trainable) and not step.stepped
-            if not sample.facts.skipped:
+            sample.facts.skipped = skipped
+            if step.stepped:
                 self._settle_strays(step)
             step.reader.exchange()
             self._meter.collect()

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from layerboard.torch import optimizers
 from layerboard.torch.capture import Capture
-from layerboard.torch.optimizers import held_by
+from layerboard.torch.optimizers import held_by, overflowed
 
 # Steps that another optimizer may take before the leading one is taken to have retired.
 _LONGEST_PAUSE = 64
@@ -137,17 +137,19 @@ class Clock:
         if self._leads(optimizer):
             self._commit_if_stepped()
             capture.abandon()
-            if self._sampling and not _overflowed(optimizer):
+            if self._sampling and not overflowed(optimizer):
                 capture.open(self._count)
         capture.take_activations()
-        if not (capture.is_open and _overflowed(optimizer)):
+        if not (capture.is_open and overflowed(optimizer)):
             capture.before_update(optimizer)
 
     def _after_update(self, optimizer: Optimizer) -> None:
         capture, leads = self._capture, self._leads(optimizer)
-        if capture.is_open and optimizer in capture.optimizers:
+        if self._armed and optimizer in capture.optimizers:
+            capture.observer.take()  # the further calls of a closure
             capture.after_update(optimizer)
-            if not capture.awaits(unknown_optimizers=self._count <= self.start + (not leads)):
+            in_first_step = self._count <= self.start + (not leads)
+            if capture.has_stepped and not capture.awaits(unknown_optimizers=in_first_step):
                 capture.commit()
                 if not leads:
                     self.prepare()
@@ -156,8 +158,3 @@ class Clock:
             if (overflow := getattr(optimizer, "found_inf", None)) is not None:
                 self._overflows.append(overflow.reshape(()).clone())
             self._advance()
-
-
-def _overflowed(optimizer: Optimizer) -> bool:
-    """Whether the loss scaler has told a fused optimizer to skip this step."""
-    return bool(getattr(optimizer, "found_inf", False))

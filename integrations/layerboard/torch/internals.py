@@ -101,8 +101,8 @@ def default_store() -> Any:
 
 # ---- Seeing module calls ----
 #
-# `Module.__call__` defers to `_compiled_call_impl` when that is set. A property of that name on the
-# class therefore sees every call, and unlike a hook leaves nothing on a model to be copied or
+# `Module.__call__` defers to `_compiled_call_impl` when that is set. A descriptor of that name on
+# the class therefore sees every call, and unlike a hook leaves nothing on a model to be copied or
 # saved, switches off no fast path, and is not among the things that the compiler guards on.
 
 Proceed = Callable[..., Any]
@@ -114,7 +114,7 @@ _taps: tuple[Tap, ...] = ()
 
 def add_tap(tap: Tap) -> None:
     if _ACTIVATIONS not in missing.values() and tap not in _taps:
-        _skip_code(_route.__code__)
+        _skip_code(_Route.__get__.__code__)
         _set_taps((*_taps, tap))
 
 
@@ -136,17 +136,21 @@ def taps_hidden() -> Iterator[None]:
 def _set_taps(taps: tuple[Tap, ...]) -> None:
     global _taps
     _taps = taps
-    setattr(nn.Module, _CALL_SLOT, property(_route, _store_compiled_call) if taps else None)
+    setattr(nn.Module, _CALL_SLOT, _Route() if taps else None)
 
 
-def _route(module: nn.Module) -> Proceed | None:
-    if torch.compiler.is_compiling() or _compiler_callback() is not None:
-        return module.__dict__.get(_CALL_SLOT)
-    return partial(_call_through, _taps, module)
+class _Route:
+    """Not a `property`, which TorchScript would try to compile."""
 
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Proceed | None:
+        if module is None:
+            return None
+        if torch.compiler.is_compiling() or _compiler_callback() is not None:
+            return module.__dict__.get(_CALL_SLOT)
+        return partial(_call_through, _taps, module)
 
-def _store_compiled_call(module: nn.Module, call: Proceed | None) -> None:
-    vars(module)[_CALL_SLOT] = call
+    def __set__(self, module: nn.Module, compiled_call: Proceed | None) -> None:
+        vars(module)[_CALL_SLOT] = compiled_call
 
 
 def _call_through(taps: tuple[Tap, ...], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,11 @@ def held_by(optimizer: Optimizer) -> set[int]:
     return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
 
 
+def overflowed(optimizer: Optimizer) -> bool:
+    """Whether the loss scaler has told a fused optimizer to skip this step."""
+    return bool(getattr(optimizer, "found_inf", False))
+
+
 class Optimizers:
     """The optimizers met so far, and whether each is this model's."""
 

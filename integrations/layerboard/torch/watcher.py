@@ -63,7 +63,7 @@ def watch(
     model = internals.unwrap(model)
     leader = None if optimizer is None else _checked(optimizer, model)
     if earlier := _watchers.get(id(model)):
-        earlier._close(replaced=True)
+        earlier._close(cut_short=True)
     watcher = _watchers[id(model)] = Watcher(model, leader, start, parsed)
     return watcher
 
@@ -151,7 +151,7 @@ class Watcher:
         if error is None:
             self.close()
         else:
-            self._close(alone=True)
+            self._close(alone=True, cut_short=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model or a checkpoint may hold its watcher, and a copy must log nothing.
@@ -160,7 +160,7 @@ class Watcher:
     def __repr__(self) -> str:
         return f"<Watcher {'logging' if self._clock else 'that logged'} to {self.logdir}>"
 
-    def _close(self, alone: bool = False, replaced: bool = False) -> None:
+    def _close(self, alone: bool = False, cut_short: bool = False) -> None:
         """If `alone`, the other ranks may not be closing, and must not be waited for."""
         clock, capture, self._clock, self._capture = self._clock, self._capture, None, None
         if clock is None or capture is None:
@@ -174,7 +174,7 @@ class Watcher:
         # The collector may have called us on the very thread that a flush would wait for.
         if alone and threading.current_thread() is not self._thread:
             return
-        if replaced or alone:
+        if cut_short:
             self._recorder.flush()
         else:
             self._recorder.finish(_NO_STEP_HINT)

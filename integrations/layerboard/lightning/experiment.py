@@ -1,0 +1,95 @@
+"""`logger.experiment`: every method of `SummaryWriter`, into the run's one event file."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from layerboard.events import summaries
+from layerboard.events.writer import Writer
+from layerboard.lightning.timeline import Timeline
+from layerboard.notices import needs
+
+_OURS = frozenset({"add_scalar", "add_histogram", "add_text", "add_image", "add_summary"})
+_STOCK = frozenset(
+    {"add_images", "add_image_with_boxes", "add_figure", "add_video", "add_audio", "add_mesh"}
+    | {"add_embedding", "add_graph", "add_onnx_graph", "add_tensor", "add_histogram_raw"}
+    | {"add_pr_curve", "add_pr_curve_raw", "add_custom_scalars"}
+    | {"add_custom_scalars_multilinechart", "add_custom_scalars_marginchart"}
+)
+
+
+class Experiment:
+    """Silent on ranks above 0."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+
+    @property
+    def log_dir(self) -> str:
+        return self._timeline.logdir
+
+    def get_logdir(self) -> str:
+        return self.log_dir
+
+    def add_scalars(
+        self,
+        main_tag: str,
+        tag_scalar_dict: Mapping[str, Any],
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log each value as `main_tag/name`, rather than in a run of its own."""
+        for name, value in tag_scalar_dict.items():
+            self.add_scalar(f"{main_tag}/{name}", value, global_step, walltime)
+
+    def flush(self) -> None:
+        self._timeline.flush(waiting_too=True)
+
+    close = flush
+
+    def __enter__(self) -> "Experiment":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.flush()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name not in _OURS and name not in _STOCK and name != "add_hparams":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+        def method(*args: Any, **kwargs: Any) -> None:
+            def call(writer: Writer) -> None:
+                getattr(self._stock if name in _STOCK else writer, name)(*args, **kwargs)
+
+            self._timeline.write(call)
+
+        return method
+
+    @cached_property
+    def _stock(self) -> Any:
+        """A `SummaryWriter` that builds the rarer summaries, but has no file of its own."""
+        with needs("viewer", "tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
+
+        stock: Any = SummaryWriter.__new__(SummaryWriter)
+        stock.log_dir, stock.all_writers = self.log_dir, None
+        stock._get_file_writer = lambda: _FileWriter(self._timeline.open().writer)
+        return stock
+
+
+class _FileWriter:
+    """What `SummaryWriter` expects to write through."""
+
+    def __init__(self, writer: Any) -> None:
+        self._writer = writer
+        self.add_summary = writer.add_summary
+
+    def get_logdir(self) -> str:
+        return str(self._writer.logdir)
+
+    def add_graph(self, graph_and_profile: tuple[Any, Any], walltime: object = None) -> None:
+        self.add_onnx_graph(graph_and_profile[0])
+
+    def add_onnx_graph(self, graph: Any, walltime: object = None) -> None:
+        event = summaries.graph_event(0, graph.SerializeToString())
+        self._writer._sink.put(lambda: [event], len(event))

@@ -1,0 +1,155 @@
+"""`BoardLogger` in the place of `TensorBoardLogger`."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+
+import layerboard
+from layerboard.lightning import BoardLogger
+from tests.lightning.helpers import Module, Validated, batches, board, trainer
+from tests.support.tensorboard_readers import READERS
+from tests.torch.helpers import assert_solves_problem
+
+
+class Tuned(Validated):
+    def __init__(self, width=8, schedule=(1, 2)):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def files_under(root):
+    names = (path.relative_to(root).as_posix() for path in Path(root).rglob("*") if path.is_file())
+    return sorted(re.sub(r"tfevents\..*", "tfevents", name) for name in names)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"name": "mine", "version": 3, "prefix": "p"},
+        {"name": None, "version": "v", "sub_dir": "tb"},
+    ],
+)
+def test_files_and_metrics_are_where_the_stock_logger_puts_them(layout):
+    loggers = (
+        TensorBoardLogger("stock", **layout),
+        BoardLogger("ours", strict=True, flush_secs=1, **layout),
+    )
+    for logger in loggers:
+        fitting = trainer(logger, enable_checkpointing=True)
+        fitting.fit(Tuned(), batches(3), batches(1))
+        assert fitting.log_dir == logger.log_dir
+    stock, ours = loggers
+    assert files_under("ours") == files_under("stock")
+    for name in ("name", "version", "sub_dir"):
+        assert getattr(ours, name) == getattr(stock, name)
+    assert ours.log_dir == stock.log_dir.replace("stock", "ours")
+    saved = [Path(each.log_dir, "hparams.yaml").read_text() for each in loggers]
+    assert saved[0] == saved[1]
+    theirs, mine = (layerboard.read(each.log_dir).scalars for each in loggers)
+    assert {tag for tag in mine if not tag.startswith("layerboard/")} == {
+        tag for tag in theirs if "hp_metric" not in tag
+    }
+    for tag in mine.keys() & theirs.keys():
+        assert dict(zip(mine[tag].steps, mine[tag].values, strict=True)) == dict(
+            zip(theirs[tag].steps, theirs[tag].values, strict=True)
+        )
+
+
+def test_versions_count_up():
+    for expected in (0, 1):
+        trainer(logger := BoardLogger("logs", strict=True)).fit(Module(), batches(1))
+        assert logger.logdir == os.path.abspath(f"logs/lightning_logs/version_{expected}")
+
+
+def test_with_no_folder_the_run_and_its_checkpoints_go_under_logs():
+    logger = BoardLogger(strict=True)
+    trainer([logger, CSVLogger("csv")], enable_checkpointing=True).fit(Module(), batches(2))
+    assert re.fullmatch(r"logs/\d{4}-\d\d-\d\d_[-\d]{8}", os.path.relpath(logger.logdir))
+    assert files_under(logger.logdir) == [
+        "checkpoints/epoch=0-step=2.ckpt",
+        "events.out.tfevents",
+        "hparams.yaml",
+    ]
+    assert_solves_problem(layerboard.read(logger.logdir), 2)
+    checkpoint = torch.load(next(Path("logs").rglob("*.ckpt")))
+    assert [key.partition("{")[0] for key in checkpoint["callbacks"]] == ["ModelCheckpoint"]
+
+
+def test_checkpoints_stay_put_when_the_log_moves_to_run_2():
+    for _ in range(2):
+        trainer(logger := board(), enable_checkpointing=True).fit(Module(), batches(1))
+    assert logger.logdir == os.path.abspath("run/run_2")
+    assert {path.parent for path in Path("run").rglob("*.ckpt")} == {Path("run/checkpoints")}
+
+
+def test_save_dir_with_logdir_is_an_error():
+    with pytest.raises(ValueError, match=r"logdir=.*save_dir"):
+        BoardLogger("logs", logdir="run")
+
+
+def test_a_named_version_resumes_even_after_early_writes():
+    first = trainer(BoardLogger("logs", version=0, every=1, strict=True), enable_checkpointing=True)
+    first.fit(Module(), batches(2))
+    logger = BoardLogger("logs", version=0, every=1, strict=True)
+    logger.experiment.add_text("note", "resumed", 2)
+    path = first.checkpoint_callback.best_model_path
+    trainer(logger, max_epochs=2).fit(Module(), batches(range(2, 4)), ckpt_path=path)
+    assert logger.logdir == first.logger.logdir
+    assert_solves_problem(layerboard.read(logger.logdir), 4)
+    for reader in READERS:
+        loaded = reader(logger.logdir)
+        assert (loaded.steps("hidden/weights"), list(loaded.text)) == ([0, 1, 2, 3, 4], ["note"])
+
+
+def test_hyperparameters_come_in_one_record_with_the_real_metrics():
+    logger = board(hparams={"data": "digits"})
+    logger.log_hyperparams({"seed": 3})
+    trainer(logger).fit(Tuned(width=16), batches(2), batches(1))
+    run = layerboard.read("run")
+    assert run.hparams == {"data": "digits", "seed": 3, "width": 16, "schedule": "(1, 2)"}
+    assert {tag for tag in run.scalars if "/" not in tag} == {"loss", "val_loss", "epoch"}
+    assert yaml.full_load(Path("run/hparams.yaml").read_text())["width"] == 16
+
+
+def test_experiment_has_every_summary_writer_method_and_one_file():
+    experiment = board().experiment
+    assert all(hasattr(experiment, name) for name in dir(SummaryWriter) if not name.startswith("_"))
+    figure = Figure()
+    figure.subplots().plot([1, 2])
+    experiment.add_scalar("scalar", 1, 0)
+    experiment.add_scalars("group", {"a": 1, "b": 2}, 0)
+    experiment.add_histogram("histogram", torch.arange(9), 0)
+    experiment.add_figure("figure", figure, 0)
+    experiment.add_images("images", np.zeros((2, 3, 4, 4)), 0)
+    experiment.add_audio("audio", torch.zeros(1, 100), 0)
+    experiment.add_pr_curve("curve", np.array([0, 1]), np.array([0.2, 0.9]), 0)
+    experiment.add_embedding(torch.eye(3), tag="points", global_step=0)
+    experiment.add_graph(torch.nn.Linear(2, 2), torch.ones(1, 2))
+    experiment.add_hparams({"rate": 0.1}, {"score": 2})
+    experiment.close()
+    assert [name for name in files_under("run") if "tfevents" in name] == ["events.out.tfevents"]
+    assert "00000/points/tensors.tsv" in files_under("run")
+    loaded = EventAccumulator("run").Reload()
+    tags = {
+        "scalar",
+        "group/a",
+        "group/b",
+        "histogram",
+        "figure",
+        "images",
+        "audio",
+        "curve",
+        "score",
+    }
+    assert tags < set(loaded.Tags()["tensors"])
+    assert loaded.Graph().node

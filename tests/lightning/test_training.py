@@ -1,0 +1,235 @@
+"""What is captured under each of the trainer's ways of running."""
+
+import lightning
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import layerboard
+from layerboard import LayerboardWarning
+from tests.lightning.helpers import Module, Steps, Validated, batches, board, trainer
+from tests.support.checks import assert_identical, assert_logged
+from tests.support.problem import LEARNING_RATE, Problem
+from tests.support.tensorboard_readers import READERS
+from tests.torch.helpers import (
+    assert_solves_problem,
+    gradient_norm,
+    problem_loss,
+    problem_model,
+    problem_optimizer,
+    state_of,
+    watching,
+)
+from tests.torch.test_watcher import hooks_on
+
+
+def fit_and_compare(build, data, options=None, validation=None, **arguments):
+    """Fit with the logger and with none, to the same bits. Returns the run."""
+    states = []
+    for logger in (False, board(**options or {})):
+        made = {name: value() if callable(value) else value for name, value in arguments.items()}
+        trainer(logger, **made).fit(module := build(), data, validation)
+        states.append(state_of(module))
+    assert_identical(*states)
+    return layerboard.read("run")
+
+
+def steps_of(run, tag):
+    return list(run.stats[tag].steps)
+
+
+def test_the_other_namespace_is_served_by_the_same_class():
+    class Other(Steps, pytorch_lightning.LightningModule):
+        pass
+
+    fitting = trainer(logger := board(), pytorch_lightning)
+    fitting.fit(Other(), batches(2))
+    assert fitting.log_dir == logger.logdir
+    assert_solves_problem(layerboard.read("run"), 2)
+
+
+def test_it_attaches_when_the_trainer_logs_no_hyperparameters():
+    assert_solves_problem(fit_and_compare(Module, batches(2), enable_autolog_hparams=False), 2)
+
+
+def test_sanity_checks_and_validation_leave_no_layer_data():
+    run = fit_and_compare(
+        Validated,
+        batches(4, parts=2),
+        validation=batches(2),
+        val_check_interval=3,
+        accumulate_grad_batches=2,
+    )
+    assert_solves_problem(run, 4)
+    assert len(run.scalars["val_loss"].steps) == 2
+    trainer(board(logdir="validated")).validate(Validated(), batches(2), verbose=False)
+    assert not layerboard.read("validated").stats
+
+
+@pytest.mark.parametrize("as_callback", [False, True])
+def test_the_learning_rate_finder_leaves_no_layer_data(as_callback):
+    search = {"max_lr": 0.01, "update_attr": False}
+    callbacks = [LearningRateFinder(num_training_steps=15, **search)] if as_callback else []
+    fitting, module = trainer(board(), callbacks=callbacks), Module()
+    if not as_callback:
+        Tuner(fitting).lr_find(module, batches(3), num_training=15, **search)
+    fitting.fit(module, batches(3))
+    run = layerboard.read(fitting.logger.logdir)
+    assert steps_of(run, "hidden/activations") == list(run.scalars["loss"].steps) == [0, 1, 2]
+    assert_solves_problem(run, 3)
+
+
+def test_clipping_shows_in_the_gradients_but_not_in_their_norm():
+    run = fit_and_compare(Module, batches(1), gradient_clip_val=0.01)
+    expected = Problem().expected(1)[0]
+    norm = gradient_norm(expected)
+    assert run.scalars["layerboard/gradient_norm"].values[0] == pytest.approx(norm)
+    assert_logged(
+        run, "hidden/weights/gradients", 0, expected["hidden/weights/gradients"] * 0.01 / norm, 1e-4
+    )
+
+
+class Manual(Module):
+    """An optimizer for each layer, stepped after every `accumulate` batches."""
+
+    def __init__(self, accumulate=1):
+        super().__init__()
+        self.automatic_optimization, self.accumulate = False, accumulate
+
+    def training_step(self, batch, batch_idx):
+        loss = nn.functional.mse_loss(self.output(self.hidden(batch[0])), batch[1])
+        self.manual_backward(loss / self.accumulate)
+        self.log("loss", loss)
+        for optimizer in self.optimizers() if (batch_idx + 1) % self.accumulate == 0 else ():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(layer.parameters(), LEARNING_RATE) for layer in self.children()]
+
+
+def test_two_manual_optimizers_share_one_axis():
+    run = fit_and_compare(Manual, batches(4))
+    assert_solves_problem(run, 4)
+    assert (
+        steps_of(run, "output/weights/updates") == list(run.scalars["loss"].steps) == [0, 1, 2, 3]
+    )
+    assert [layer.inputs for layer in run.layers] == [(), ("hidden",)]
+
+
+def test_a_sample_waits_for_an_update_that_is_accumulated_by_hand():
+    run = fit_and_compare(lambda: Manual(accumulate=2), batches(2, parts=2), {"every": 2})
+    for step, expected in enumerate(Problem().expected(2)[:2]):
+        for tag in ("hidden/weights/gradients", "output/activations", "output/biases/updates"):
+            assert_logged(run, tag, 2 * step, expected[tag], 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_precisions(precision):
+    run = fit_and_compare(Module, batches(2), precision=precision)
+    assert_solves_problem(run, 2, 1e-4 if precision == "64-true" else 0.04, skip="updates")
+    assert run.stats["hidden/activations"].dtype == ("bfloat16" if "bf" in precision else "float64")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_skipped_by_the_loss_scaler_is_no_fault(fused):
+    class Scaled(Module):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1 if batch_idx else 1e38)
+
+        def configure_optimizers(self):
+            return problem_optimizer(self, fused=fused)
+
+    def plugins():
+        return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
+
+    run = fit_and_compare(Scaled, batches([9, 0, 1]), plugins=plugins)
+    expected = Problem().expected(1)[0]
+    assert steps_of(run, "hidden/weights/gradients") == [1, 2]
+    assert_logged(run, "hidden/weights/gradients", 1, expected["hidden/weights/gradients"], 0.01)
+    assert run.scalars["layerboard/gradient_norm"].values[0] == pytest.approx(
+        gradient_norm(expected), 0.01
+    )
+    assert [table.facts.skipped for table in run._tables[:2]] == [True, False]
+    assert run.findings == []
+
+
+def test_a_compiled_module_is_replayed_and_never_recompiled_for_us():
+    counts = []
+
+    class Compilable(Module):
+        def log(self, *args):  # the compiler cannot trace Lightning's
+            return torch.compiler.disable(super().log)(*args)
+
+    def build():
+        torch.compiler.reset()
+        counts.append(CompileCounterWithBackend("aot_eager"))
+        return torch.compile(Compilable(), backend=counts[-1])
+
+    run = fit_and_compare(build, batches(5), {"every": 2})
+    assert counts[0].frame_count == counts[1].frame_count > 0
+    assert_solves_problem(run, 1)
+    assert list(run.stats["hidden/activations"].replayed) == [True] * 3
+    assert list(run.scalars["loss"].values) == pytest.approx(
+        [e["loss"] for e in Problem().expected(5)[:5]]
+    )
+
+
+def test_a_second_trainer_goes_on_counting():
+    logger, module = board(), Module()
+    trainer(logger).fit(module, batches(2))
+    trainer(logger).fit(module, batches(range(2, 4)))
+    assert_solves_problem(layerboard.read("run"), 4)
+    for reader in READERS:
+        assert reader("run").steps("hidden/weights") == [0, 1, 2, 3, 4]
+        assert reader("run").steps("loss") == [0, 1, 2, 3]
+
+
+def test_a_nan_loss_that_is_not_logged_still_sets_off_a_sample():
+    data = batches(6, Problem(poisoned_step=2))
+    with pytest.warns(LayerboardWarning, match="non-finite"):
+        trainer(board(every=100), log_every_n_steps=50).fit(Module(), data)
+    assert steps_of(layerboard.read("run"), "hidden/activations") == [0, 3]
+
+
+def test_an_interrupt_loses_nothing_and_leaves_no_hook():
+    class Interrupt(pl.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            if trainer.global_step == 2:
+                raise KeyboardInterrupt
+
+    with pytest.raises(SystemExit):
+        trainer(board(), callbacks=Interrupt()).fit(module := Module(), batches(5))
+    assert hooks_on(module) == [None]
+    run = layerboard.read("run")
+    assert_solves_problem(run, 2)
+    assert steps_of(run, "hidden/weights") == [0, 1, 2]
+
+
+def test_a_hidden_logging_step_costs_one_warning():
+    from layerboard.lightning.internals import logging_step
+    from layerboard.notices import Notices
+
+    fitting, notices = trainer(False), Notices()
+    fitting.fit(Module(), batches(3))
+    del fitting.fit_loop.epoch_loop._batches_that_stepped
+    with pytest.warns(LayerboardWarning, match="global_step") as caught:
+        steps = [logging_step(fitting, notices) for _ in range(2)]
+    assert (steps, len(caught)) == ([3, 3], 1)
+
+
+def test_watch_works_under_fabric():
+    fabric = lightning.Fabric(accelerator="cpu")
+    model, optimizer = fabric.setup(plain := problem_model(), problem_optimizer(plain))
+    with watching(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            fabric.backward(problem_loss(model, step))
+            optimizer.step()
+    assert_solves_problem(layerboard.read("run"), 3)

@@ -1,0 +1,31 @@
+"""Running a test's other processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def python_processes(arguments, environments=({},), timeout=240):
+    """Run Python once in each environment, all at the same time. Returns each one's output."""
+    shared = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    logs = [Path(f"process_{number}.log") for number in range(len(environments))]
+    processes = []
+    try:
+        for log, environment in zip(logs, environments, strict=True):
+            with log.open("w") as output:
+                command = [sys.executable, *map(str, arguments)]
+                processes.append(
+                    subprocess.Popen(
+                        command, env=shared | environment, stdout=output, stderr=output
+                    )
+                )
+        codes = [process.wait(timeout) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    outputs = [log.read_text() for log in logs]
+    assert not any(codes), "\n".join(outputs)
+    return outputs

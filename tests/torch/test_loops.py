@@ -1,0 +1,268 @@
+"""Training loops of every shape, on the problem that is worked out in NumPy."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import layerboard
+from layerboard import LayerboardWarning
+from tests.support.checks import assert_logged
+from tests.support.problem import LEARNING_RATE, Problem
+from tests.torch.helpers import (
+    array,
+    assert_solves_problem,
+    gradient_norm,
+    problem_batch,
+    problem_loss,
+    problem_model,
+    problem_optimizer,
+    train,
+    watched_and_unchanged,
+    watching,
+)
+
+
+def steps_of(run, tag):
+    return list(run.stats[tag].steps)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_only_the_training_batch_gives_activations(set_to_none):
+    def fit(model):
+        optimizer = problem_optimizer(model)
+        for step in range(3):
+            other = 100 * problem_batch(50)[0]
+            with torch.no_grad():
+                model(other)
+            with torch.inference_mode():
+                model(other)
+            model(other)  # no backward pass follows
+            with pytest.raises(RuntimeError):
+                model(other[:, :2])
+            model(other).sum().backward()  # its gradients are thrown away
+            optimizer.zero_grad(set_to_none)
+            problem_loss(model, step).backward()
+            torch.autograd.grad(model.eval()(other.requires_grad_()).sum(), other)
+            model.train()
+            optimizer.step()
+
+    assert_solves_problem(watched_and_unchanged(problem_model, fit), 3)
+
+
+def test_micro_batches_make_one_step():
+    def fit(model):
+        optimizer = problem_optimizer(model)
+        for step in range(3):
+            optimizer.zero_grad()
+            for x, y in zip(*(each.chunk(4) for each in problem_batch(step)), strict=True):
+                (nn.functional.mse_loss(model(x), y) / 4).backward()
+            optimizer.step()
+
+    run = watched_and_unchanged(problem_model, fit)
+    assert_solves_problem(run, 3)
+    assert "hidden/activations_1" not in run.stats
+
+
+@pytest.mark.parametrize("include", [None, "output"])
+def test_gradients_are_after_clipping_and_the_whole_norm_is_from_before(include):
+    def fit(model):
+        optimizer = problem_optimizer(model)
+        problem_loss(model, 0).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+
+    run = watched_and_unchanged(problem_model, fit, include=include)
+    expected = Problem().expected(1)[0]
+    norm = gradient_norm(expected)
+    assert run.clipping == "after"
+    assert run.scalars["layerboard/gradient_norm"].values[0] == pytest.approx(norm)
+    clipped = expected["output/weights/gradients"] * 0.01 / norm
+    assert_logged(run, "output/weights/gradients", 0, clipped, 1e-4)
+
+
+@pytest.mark.parametrize("by_keyword", [True, False])
+def test_a_closure_is_read_after_its_first_call(by_keyword):
+    def fit(model):
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=4)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := problem_loss(model, 0)).backward()
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+
+    run = watched_and_unchanged(problem_model, fit, ignore="updates-too-large")
+    assert_solves_problem(run, 1, skip="updates")
+    assert steps_of(run, "hidden/weights") == [0, 1, 2]
+    assert run.stats["hidden/activations"].count[1] == 16 * 8
+
+
+def test_an_optimizer_that_calls_its_base_class_steps_once_even_after_an_error():
+    class Subclass(torch.optim.SGD):
+        fail = True
+
+        def step(self):
+            if self.fail:
+                self.fail = False
+                raise KeyboardInterrupt
+            super().step()
+
+    def fit(model):
+        problem_optimizer(model)  # makes torch wrap the base class's step too
+        optimizer = Subclass(model.parameters(), lr=LEARNING_RATE)
+        with pytest.raises(KeyboardInterrupt):
+            train(model, optimizer, 1)
+        train(model, optimizer, 3)
+
+    run = watched_and_unchanged(problem_model, fit)
+    assert_solves_problem(run, 3)
+    assert steps_of(run, "hidden/weights") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_gan_has_one_step_axis_and_each_optimizer_its_own_gradients(every):
+    handed = {}
+
+    def build():
+        return nn.ModuleDict({"maker": nn.Linear(3, 4), "judge": nn.Linear(4, 1)})
+
+    def fit(model):
+        optimizers = {name: torch.optim.SGD(model[name].parameters(), lr=0.01) for name in model}
+
+        def update(name, loss):
+            optimizers[name].zero_grad()
+            loss.backward()
+            handed[name, step] = array(model[name].weight.grad)
+            optimizers[name].step()
+
+        for step in range(4):
+            handed["fake", step] = array(fake := model.maker(torch.randn(16, 3)))
+            update(
+                "judge", (model.judge(fake.detach()) - model.judge(problem_batch(step)[0])).mean()
+            )
+            update("maker", -model.judge(fake).square().mean())
+
+    run = watched_and_unchanged(build, fit, every=every)
+    for name in ("maker", "judge"):
+        assert steps_of(run, f"{name}/weights/updates") == list(range(0, 4, every))
+        for step in range(0, 4, every):
+            assert_logged(run, f"{name}/weights/gradients", step, handed[name, step])
+            assert_logged(run, f"{name}/weights/updates", step, -0.01 * handed[name, step], 1e-3)
+            assert_logged(run, "maker/activations", step, handed["fake", step])
+    assert not any(table.facts.disconnected or table.facts.unoptimized for table in run._tables)
+
+
+def test_a_new_optimizer_takes_over_the_count():
+    def fit(model):
+        first = problem_optimizer(model)
+        train(model, first, 3)
+        train(model, problem_optimizer(model), range(3, 5))
+
+    assert_solves_problem(watched_and_unchanged(problem_model, fit), 5)
+
+
+def test_parameters_in_no_optimizer_are_logged_and_marked():
+    def fit(model):
+        train(model, torch.optim.SGD(model.output.parameters(), lr=LEARNING_RATE), 3)
+
+    run = watched_and_unchanged(problem_model, fit, ignore="not-updated")
+    assert steps_of(run, "hidden/weights/gradients") == [0, 1, 2]
+    assert list(run.stats["hidden/weights/updates"].norm) == [0, 0, 0]
+    assert run._tables[0].facts.unoptimized == ["hidden/weights", "hidden/biases"]
+
+
+def test_another_models_optimizer_does_not_count():
+    def fit(model):
+        other = copy.deepcopy(model)
+        optimizers = problem_optimizer(model), problem_optimizer(other)
+        for step in range(2):
+            train(other, optimizers[1], [7, 8])
+            train(model, optimizers[0], [step])
+
+    run = watched_and_unchanged(problem_model, fit)
+    assert_solves_problem(run, 2)
+    assert steps_of(run, "hidden/weights") == [0, 1, 2]
+
+
+def test_a_given_optimizer_leads():
+    model = problem_model()
+    often, seldom = (torch.optim.SGD(each.parameters(), lr=0.01) for each in model)
+    with watching(model, seldom):
+        for _ in range(2):
+            train(model, often, 3)
+            train(model, seldom, 1)
+    assert steps_of(layerboard.read("run"), "output/weights") == [0, 1, 2]
+
+
+def test_a_loop_with_no_optimizer_calls_step():
+    model = problem_model()
+    with watching(model) as watcher:
+        for step in range(3):
+            problem_loss(model, step).backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= LEARNING_RATE * parameter.grad
+                    parameter.grad = None
+            watcher.step()
+    assert_solves_problem(layerboard.read("run"), 3)
+
+
+def test_a_loop_with_no_backward_pass_calls_step():
+    model = problem_model()
+    with watching(model, ignore="no-gradient") as watcher, torch.no_grad():
+        for step in range(2):
+            output = model(problem_batch(step)[0])
+            model.output.bias += 0.01
+            watcher.step()
+    run = layerboard.read("run")
+    assert_logged(run, "output/activations", 1, array(output))
+    assert_logged(run, "output/biases/updates", 1, np.full(3, 0.01), 1e-4)
+
+
+def test_step_is_refused_beside_an_optimizer():
+    with watching(model := problem_model()) as watcher:
+        train(model, problem_optimizer(model), 1)
+        with pytest.raises(RuntimeError, match="remove the call"):
+            watcher.step()
+
+
+def test_a_run_with_no_step_says_so():
+    with pytest.warns(LayerboardWarning, match=r"no training step.*watcher\.step"):
+        watching(problem_model()).close()
+    assert steps_of(layerboard.read("run"), "hidden/weights") == [0]
+
+
+def test_a_model_that_is_never_seen_running_says_so():
+    def loss_of(model, step):
+        return (
+            nn.functional.linear(problem_batch(step)[0], model.weight, model.bias).square().mean()
+        )
+
+    with (
+        pytest.warns(LayerboardWarning, match="no activations"),
+        watching(model := nn.Linear(4, 2)),
+    ):
+        train(model, problem_optimizer(model), 3, loss_of)
+    assert steps_of(layerboard.read("run"), "(root)/weights/gradients") == [0, 1, 2]
+
+
+def test_a_nan_loss_sets_off_one_sample():
+    problem = Problem(poisoned_step=3)
+    optimizer = problem_optimizer(model := problem_model())
+
+    def fit():
+        with watching(model, every=100) as watcher:
+            for step in range(8):
+                optimizer.zero_grad()
+                (loss := problem_loss(model, step, problem)).backward()
+                optimizer.step()
+                watcher.log(loss=loss)
+
+    with pytest.warns(LayerboardWarning, match="trace_nan"):
+        fit()
+    assert steps_of(layerboard.read("run"), "hidden/activations") == [0, 4]

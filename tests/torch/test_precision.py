@@ -1,0 +1,119 @@
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+import layerboard
+from tests.support.checks import assert_identical, assert_logged
+from tests.support.problem import Problem
+from tests.torch.helpers import (
+    array,
+    assert_solves_problem,
+    gradient_norm,
+    problem_batch,
+    problem_loss,
+    problem_model,
+    problem_optimizer,
+    state_of,
+    train,
+    watched_and_unchanged,
+    watching,
+)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype):
+    def loss_of(model, step):
+        with torch.autocast("cpu", dtype):
+            return problem_loss(model, step)
+
+    run = watched_and_unchanged(problem_model, lambda m: train(m, problem_optimizer(m), 2, loss_of))
+    assert_solves_problem(run, 2, tolerance=0.03)
+    assert run.stats["hidden/activations"].dtype == str(dtype).removeprefix("torch.")
+    with torch.autocast("cpu", dtype):
+        assert_logged(run, "output/activations", 0, array(problem_model()(problem_batch(0)[0])))
+
+
+def fit_with_scaler(model, fused, unscale, watcher=None):
+    """Each true step follows one that overflows and is skipped."""
+    optimizer = problem_optimizer(model, fused=fused)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(4):
+        for overflows in (True, False):
+            optimizer.zero_grad()
+            loss = problem_loss(model, 99 if overflows else step)
+            scaler.scale(loss * (1e38 if overflows else 1)).backward()
+            if unscale:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 1e3)
+            scaler.step(optimizer)
+            scaler.update()
+            if watcher and (step or not overflows):
+                watcher.log(loss=loss)
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loss_scaler_changes_no_number_and_its_skipped_steps_do_not_count(fused, unscale):
+    run = watched_and_unchanged(problem_model, lambda model: fit_with_scaler(model, fused, unscale))
+    assert_solves_problem(run, 4)
+    norms = [gradient_norm(each) for each in Problem().expected(4)[:4]]
+    assert list(run.scalars["layerboard/gradient_norm"].values) == pytest.approx(norms, rel=1e-4)
+    assert list(run.stats["hidden/weights"].steps) == [0, 1, 2, 3, 4]
+    assert [table.facts.loss_scale for table in run._tables[:2]] == [2**15, 2**14]
+    assert run.findings == []
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_steps_skipped_between_samples_do_not_count_either(fused):
+    fit_with_scaler(plain := problem_model(), fused, False)
+    expected_state = state_of(plain)
+    with watching(model := problem_model(), every=3) as watcher:
+        fit_with_scaler(model, fused, False, watcher)
+    assert_identical(expected_state, state_of(model))
+    run, expected = layerboard.read("run"), Problem().expected(4)
+    assert list(run.stats["hidden/weights"].steps) == [0, 3, 4]
+    assert_logged(run, "hidden/weights/gradients", 3, expected[3]["hidden/weights/gradients"], 1e-4)
+    assert list(run.scalars["loss"].values) == pytest.approx(
+        [e["loss"] for e in expected[:4]], rel=1e-4
+    )
+
+
+def save_everything():
+    policy = checkpoint.CheckpointPolicy.MUST_SAVE
+    return checkpoint.create_selective_checkpoint_contexts(lambda *args, **kwargs: policy)
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": save_everything},
+    ],
+    ids=["reentrant", "non-reentrant", "selective"],
+)
+def test_activation_checkpointing_counts_each_layer_once(mode, noisy):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            x = x.requires_grad_()
+            for layer in self:
+                is_stateful = (
+                    isinstance(layer, nn.BatchNorm1d | nn.Dropout) and "context_fn" in mode
+                )
+                x = layer(x) if is_stateful else checkpoint.checkpoint(layer, x, **mode)
+            return x
+
+    def build():
+        return Checkpointed(OrderedDict(problem_model(Problem(noisy)).named_children()))
+
+    run = watched_and_unchanged(build, lambda model: train(model, problem_optimizer(model), 3))
+    assert list(run.stats["hidden/activations"].count) == [16 * 8] * 3
+    assert "hidden/activations_1" not in run.stats
+    if not noisy:
+        assert_solves_problem(run, 3)
+        norm = gradient_norm(Problem().expected(1)[0])
+        assert run.scalars["layerboard/gradient_norm"].values[0] == pytest.approx(norm, rel=1e-4)

@@ -1,0 +1,142 @@
+"""The set-ups that test_distributed.py checks. Two processes run this, and train each in turn."""
+
+import contextlib
+import os
+import pickle
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from layerboard.devices.torch import Meter
+from layerboard.torch import ranks
+from tests.support.problem import Problem
+from tests.torch.helpers import array, problem_batch, problem_model, problem_optimizer, watching
+
+RANK = int(os.environ["RANK"])
+STEPS = 3
+
+
+def ddp(model):
+    return DistributedDataParallel(model)
+
+
+def compiled_ddp(model):
+    return torch.compile(ddp(model), backend="aot_eager")
+
+
+def fsdp(model):
+    for layer in model.children():
+        fully_shard(layer)
+    return fully_shard(model)
+
+
+def tensor_parallel(model):
+    plan = {"hidden": ColwiseParallel(), "output": RowwiseParallel()}
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
+def fit(wrap, name=None, problem=None, model=None, clip=None, **options):
+    """Returns this rank's final weights. The run is watched, before wrapping, if it has a name."""
+    model = model or problem_model(problem)
+    with watching(model, logdir=name, **options) if name else contextlib.nullcontext():
+        wrapped = wrap(model)
+        optimizer = problem_optimizer(model, problem, foreach=False)
+        for step in range(STEPS):
+            x, y = problem_batch(step, problem)
+            if wrap is not tensor_parallel:
+                x, y = x.chunk(2)[RANK], y.chunk(2)[RANK]
+            optimizer.zero_grad()
+            nn.functional.mse_loss(wrapped(x), y).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+    return [array(p.to_local() if isinstance(p, DTensor) else p) for p in model.parameters()]
+
+
+@contextlib.contextmanager
+def replaced(owner, name, replacement):
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def count_our_collectives(depth):
+    """FSDP's own are all-gathers and reduce-scatters."""
+    calls, all_reduce = [], dist.all_reduce
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)), nn.Linear(4, 3))
+    with (
+        replaced(dist, "all_reduce", lambda *args: calls.append(all_reduce(*args))),
+        replaced(DTensor, "full_tensor", None),
+    ):
+        fit(fsdp, f"depth_{depth}", model=model, ignore="vanishing-gradients")
+    return len(calls)
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(each.message) for each in caught if "layerboard" in str(each.message)]
+
+
+def fail_on_the_second_rank():
+    count = Meter.count
+
+    def faulty(self, tensor, *body):
+        if RANK == 1 and tensor.shape == (4, 4):
+            raise MemoryError("planted")
+        return count(self, tensor, *body)
+
+    with replaced(Meter, "count", faulty):
+        fit(fsdp, "one_rank_fails", strict=False)
+
+
+def watch_on_the_first_rank_only():
+    model = nn.Sequential(nn.Linear(4, 3))
+    with replaced(ranks, "PATIENCE_SECONDS", 0.5):
+        fit(fsdp, "fsdp_alone" if RANK == 0 else None, model=model)
+
+
+def stop_on_a_finding():
+    def stop(finding):
+        raise LookupError(finding.rule)
+
+    try:
+        fit(ddp, "stopped", Problem(poisoned_step=1), on_finding=stop)
+    except (LookupError, RuntimeError) as error:
+        return repr(error)
+
+
+def main():
+    dist.init_process_group("gloo", f"file://{Path('store').absolute()}", rank=RANK, world_size=2)
+    results = {}
+    for wrap in (ddp, compiled_ddp, fsdp, tensor_parallel):
+        results[wrap.__name__] = fit(wrap), fit(wrap, wrap.__name__)
+    noisy = Problem(noisy=True)
+    for wrap in (ddp, fsdp):
+        name = f"noisy_{wrap.__name__}"
+        results[name] = fit(wrap, problem=noisy), fit(wrap, name, noisy, ignore="updates-too-large")
+        fit(wrap, f"clipped_{wrap.__name__}", clip=0.01)
+    results["collectives"] = count_our_collectives(1), count_our_collectives(10)
+    results["one_rank_fails"] = warnings_of(fail_on_the_second_rank)
+    warnings_of(lambda: results.update(stopped=stop_on_a_finding()))
+    results["fsdp_alone"] = warnings_of(watch_on_the_first_rank_only)
+    fit(ddp, "ddp_alone" if RANK == 0 else None)
+    Path(f"results_{RANK}").write_bytes(pickle.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
