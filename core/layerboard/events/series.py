@@ -65,7 +65,7 @@ def statistics_by_tag(tables: Sequence[Table]) -> dict[str, Statistics]:
         order = np.array(shared)
         rows = _matrix([tables[each].rows for each in shared], STORED_ROW)
         units = _matrix([tables[each].units for each in shared], UNITS)
-        no_units = np.zeros(len(shared), UNITS)
+        no_units = np.zeros(len(shared), units.dtype)
         for column, key in enumerate(index.keys):
             keys[key.tag] = key
             own_units = units[:, column] if column < units.shape[1] else no_units
@@ -80,10 +80,8 @@ def statistics_by_tag(tables: Sequence[Table]) -> dict[str, Statistics]:
         steps = all_steps[order[chosen]]
         # A second fit samples the weights that ended the first.
         kept = ~(final[order[chosen]] & np.append(steps[1:] == steps[:-1], False))
-        rows, units = (
-            _matrix([piece[part] for piece in pieces], dtype, flat=True)[chosen[kept]]
-            for part, dtype in ((1, STORED_ROW), (2, UNITS))
-        )
+        rows = np.concatenate([piece[1] for piece in pieces])[chosen[kept]].view(STORED_ROW)
+        units = np.concatenate([piece[2] for piece in pieces])[chosen[kept]].view(UNITS)
         values = {name: rows[name].copy() for name in STORED_ROW.names or () if name != "dtype"}
         values |= {name: units[name].astype(np.int64) for name in _UNIT_COUNTS}
         dtype = DTYPES[code if (code := rows["dtype"][-1]) < len(DTYPES) else 0]
@@ -91,10 +89,9 @@ def statistics_by_tag(tables: Sequence[Table]) -> dict[str, Statistics]:
     return series
 
 
-def _matrix(arrays: Sequence[Array], dtype: "np.dtype[np.void]", flat: bool = False) -> Array:
-    # Joining bytes is many times faster than concatenating structured arrays.
-    joined = np.frombuffer(b"".join([array.tobytes() for array in arrays]), dtype)
-    return joined if flat else joined.reshape(len(arrays), len(arrays[0]))
+def _matrix(arrays: Sequence[Array], dtype: "np.dtype[np.void]") -> Array:
+    """Stacked as opaque items, which NumPy moves many times faster than structured ones."""
+    return np.stack([array.view(f"V{dtype.itemsize}") for array in arrays])
 
 
 def _unpack(points: Sequence[Point], pieces: Sequence[tuple[Array, int]]) -> list[Array]:
