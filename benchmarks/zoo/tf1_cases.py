@@ -42,6 +42,7 @@ class Recipe:
                 session.run(tf.global_variables_initializer())
                 for inputs, targets in itertools.islice(source.batches(32, seed), self.steps):
                     session.run(train_op, {x: inputs, y: targets})
+                watcher.finish(session)
         return watcher.findings
 
 

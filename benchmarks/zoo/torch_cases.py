@@ -58,6 +58,11 @@ TUNING = {
     "mlp-fast-adam": Recipe(partial(deep, 4), optimizer=FAST_ADAM),
     "mlp-rmsprop-tanh": Recipe(partial(mlp, act=nn.Tanh), optimizer=using("RMSprop", 3e-3)),
     "mlp-sigmoid": Recipe(partial(mlp, 30, 16, 2, act=nn.Sigmoid), "cancer", FAST_ADAM),
+    "mlp-rmsprop-default": Recipe(mlp, optimizer=using("RMSprop", 0.01)),
+    "mlp-deep-converged": Recipe(partial(mlp, 30, *[64] * 4, 2), "cancer", FAST_ADAM, steps=801),
+    "mlp-tanh-converged": Recipe(
+        partial(mlp, 30, 32, 32, 2, act=nn.Tanh), "cancer", using("Adam", 0.03), steps=801
+    ),
     "mlp-narrow": Recipe(partial(mlp, 4, 8, 8, 3), "iris", FAST_ADAM),
     "mlp-dropout": Recipe(partial(mlp, dropout=0.5), optimizer=ADAMW),
     "mlp-bias-before-norm": Recipe(partial(mlp, norm=nn.BatchNorm1d), optimizer=MOMENTUM),
@@ -126,6 +131,10 @@ TUNING = {
         fault=Fault("saturation", "fc1"),
     ),
     "adam-0.3": Recipe(mlp, optimizer=using("Adam", 0.3), fault=Fault("updates-too-large")),
+    "adam-0.1": Recipe(mlp, optimizer=using("Adam", 0.1), fault=Fault("updates-too-large")),
+    "rate-leaps": Recipe(
+        mlp, schedule=lambda step: 1 if step < 150 else 1000, fault=Fault("updates-too-large")
+    ),
     "sgd-20": Recipe(mlp, optimizer=using("SGD", 20), fault=Fault("updates-too-large")),
     "transformer-adam-0.5": Text(
         Transformer, optimizer=using("Adam", 0.5), fault=Fault("updates-too-large")

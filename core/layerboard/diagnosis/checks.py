@@ -36,6 +36,7 @@ CHECKS = (
     Check("saturation", unit_rules.saturation, _WRECKED - {"dead-units"}, is_local=True),
     Check("exploding", flow_rules.exploding_backward, _WRECKED, is_violent=True),
     Check("updates-too-large", update_rules.updates_too_large, _WRECKED, is_violent=True),
+    Check("updates-too-large", update_rules.weights_jumped, _WRECKED, is_violent=True),
     Check("exploding", flow_rules.exploding_over_time, _WRECKED, is_violent=True),
     Check("dead-units", unit_rules.dead_units, _STUCK - {"saturation"}, is_local=True),
     Check("precision", precision_rules.gradients_underflow, _STARVED, is_lack=True),

@@ -173,7 +173,8 @@ class Diagnosis:
             if cause is check or self._explains(cause, check):
                 reached = self._reach(cause, self._network.position.get(finding.layer))[layers]
                 known = finding.evidence.get("consequences", [])
-                if (chosen & reached).any() and check.rule not in (finding.rule, *known):
+                is_new = check.rule not in (finding.rule, *known)
+                if is_new and not cause.is_lack and (chosen & reached).any():
                     evidence = finding.evidence | {"consequences": [*known, check.rule]}
                     case.finding = replace(finding, evidence=evidence)
                 chosen = chosen & ~reached

@@ -12,8 +12,11 @@ GROWTH_OVER_TIME, GROWTH_WITHOUT_LOSS = 1e3, 1e6
 LARGE_GRADIENT = 100.0
 FADING = 1e-4
 FAINT_GRADIENT = 1e-9
+LONGEST_REST = 100
 # A layer has joined in a blow-up once it is this much larger than it should be.
 _ONSET = 10.0
+# A weight that began at zero lets the gradient by once its values are about this large.
+_OPEN = 1e-3
 
 
 def exploding_forward(now: Snapshot, past: Past) -> Symptom | None:
@@ -21,7 +24,8 @@ def exploding_forward(now: Snapshot, past: Past) -> Symptom | None:
 
     Growth that a normalization undoes is harmless, and usual in a transformer's residual stream, so
     only what follows the last one is judged. Growth that comes with training may be what the
-    targets ask for, and is left to `exploding_over_time`.
+    targets ask for, and is left to `exploding_over_time`. Both judge only layers with weights: the
+    others may be masks, or may turn a prediction back into its units.
     """
     if not past.is_from_start or not (past.first.activations.rms > FORWARD_GROWTH).any():
         return None
@@ -94,7 +98,9 @@ def exploding_over_time(now: Snapshot, past: Past) -> Symptom | None:
     """
     first_norm = max(past.first.facts.gradient_norm or 0, 1)
     norm = (now.facts.gradient_norm or 0) if past.first.facts.gradient_norm is not None else 0
+    network = now.network
     growth = now.activations.rms / np.maximum(past.first.activations.rms, 1)
+    growth *= network.outputs.has_weights
     if now.facts.loss is None or past.first_loss is None:
         limit = GROWTH_WITHOUT_LOSS
     else:
@@ -104,7 +110,6 @@ def exploding_over_time(now: Snapshot, past: Past) -> Symptom | None:
         return None
     grown = np.flatnonzero(growth >= _ONSET)
     steepest = np.argsort(-now.gradients.norm)[: now.gradients.logged.sum()]
-    network = now.network
     layers = network.outputs.owner[grown] if len(grown) else network.parameters.layer[steepest]
 
     def explain(index: int) -> Explanation:
@@ -129,9 +134,10 @@ def exploding_over_time(now: Snapshot, past: Past) -> Symptom | None:
 def vanishing_gradients(now: Snapshot, past: Past) -> Symptom | None:
     """From some layer back to the first, every gradient is below `FADING` times the largest.
 
-    One faint layer among strong ones is a scaled-down branch, not a dying signal. Behind a layer
-    that starts at zero, gradients are faint only until it has grown; the gradient times the weight
-    is as small in that layer as in those behind it, so that product must fade too.
+    One faint layer among strong ones is a scaled-down branch, not a dying signal. Behind a weight
+    that starts at zero, gradients are faint only until it has grown, so that is waited for. Behind
+    one that is merely small, the gradient times the weight is no smaller than in that layer itself,
+    so that product must fade too.
 
     If the forward signal fades as well, all layers are equally faint. That is told from convergence
     by their never having been above `FAINT_GRADIENT`, a tenth of Adam's epsilon.
@@ -146,7 +152,7 @@ def vanishing_gradients(now: Snapshot, past: Past) -> Symptom | None:
     ever = past.best_gradient_norm[matrices] / np.sqrt(now.gradients.count[matrices])
     if past.is_from_start and ever.max() < FAINT_GRADIENT:
         return Symptom(layers[::-1], lambda _: _faint_everywhere(ever.max()), 3, 2)
-    if not norm[0] < 10 * FADING * largest:
+    if not norm[0] < 10 * FADING * largest or _is_gated(now, past):
         return None
     share = np.maximum.accumulate(np.fmax(norm / largest, effect / effect.max()))
     faded = np.flatnonzero(share < FADING)[::-1]
@@ -175,18 +181,18 @@ def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
     """None of a trainable layer's parameters gets a gradient, while other layers do.
 
     A layer that is used only for some batches is told apart by its weights, which move between
-    samples. A gradient of exact zeros counts only if it has never been anything else, and not while
-    a weight that starts at zero may be holding it back.
+    samples, and one that has had a gradient may rest for `LONGEST_REST` steps. A gradient of exact
+    zeros counts only if it has never been anything else, and not while a weight that starts at zero
+    may be holding it back.
     """
     parameters, gradients = now.network.parameters, now.gradients
     zero = past.best_gradient_norm == 0
     if not now.facts.disconnected and not zero.any():
         return None
-    flowing = gradients.norm > 0
     missing = parameters.named(now.facts.disconnected)
-    idle = missing & ~has_moved(now, past)
-    gated = flowing & ~parameters.is_bias & (now.weights.norm == 0)
-    if flowing.any() and not gated.any():
+    resting = now.step - past.last_gradient_step < LONGEST_REST
+    idle = missing & ~resting & ~has_moved(now, past)
+    if (gradients.norm > 0).any() and not _is_gated(now, past):
         idle |= zero & gradients.logged
     alive = parameters.any_by_layer((missing | parameters.trainable) & ~idle)
     cut = np.flatnonzero(parameters.any_by_layer(idle) & ~alive)[::-1]
@@ -211,10 +217,17 @@ def has_moved(now: Snapshot, past: Past) -> Array:
     return moved
 
 
+def _is_gated(now: Snapshot, past: Past) -> bool:
+    """Whether a weight that began at zero is learning, but is still too small to let much by."""
+    began_closed = ~now.network.parameters.is_bias & (past.first.weights.norm == 0)
+    return bool((began_closed & (now.gradients.norm > 0) & (now.weights.rms < _OPEN)).any())
+
+
 def _forward_growth(sample: Snapshot) -> tuple[float, float, Array]:
     """How much larger the model's output is than what enters; that size; the outputs between."""
     network, rms = sample.network, sample.activations.rms
-    outputs = np.flatnonzero(network.outputs.is_past_normalization & sample.activations.logged)
+    judged = network.outputs.is_past_normalization & network.outputs.has_weights
+    outputs = np.flatnonzero(judged & sample.activations.logged)
     # A softmax or a sigmoid at the very end hides the size of what it is given.
     unsquashed = outputs[rms[outputs] > 1]
     if not len(unsquashed) or network.outputs.is_hidden[outputs[outputs > unsquashed[-1]]].any():

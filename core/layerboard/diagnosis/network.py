@@ -30,12 +30,13 @@ class Network:
         self.names = [layer.name for layer in layers]
         self.position = {name: at for at, name in enumerate(self.names)}
         self._sources = [self._sources_of(layer) for layer in layers]
+        self._is_flow_known = any(self._sources)
         self._readers: dict[int, list[int]] = defaultdict(list)
         for reader, sources in enumerate(self._sources):
             for source in sources:
                 self._readers[source].append(reader)
         self.parameters = Parameters(layers)
-        self.outputs = Outputs(layers, self.position)
+        self.outputs = Outputs(layers, self.position, self._hidden_layers())
         self.rows_in = lru_cache(maxsize=8)(self._rows_in)
         self.in_line_with = lru_cache(maxsize=64)(self._in_line_with)
 
@@ -50,7 +51,7 @@ class Network:
 
     def _in_line_with(self, layer: int) -> Array:
         """Which layers feed this one or are fed by it. All, if the data flow is unknown."""
-        if not self._readers:
+        if not self._is_flow_known:
             return np.ones(len(self.names), bool)
         in_line = np.zeros(len(self.names), bool)
         for neighbours in (self._sources, self._readers):
@@ -66,6 +67,14 @@ class Network:
             if not self._sources[at] and not self._readers[at]:
                 in_line[at] |= in_line[self.position.get(name.rpartition(".")[0], at)]
         return in_line
+
+    def _hidden_layers(self) -> Array:
+        """Which layers feed one that has parameters. If the data flow is unknown, order decides."""
+        hidden = np.zeros(len(self.names), bool)
+        for at in reversed(range(len(self.names))):
+            if self.layers[at].parameters or hidden[at]:
+                hidden[self._sources[at] if self._is_flow_known else slice(at)] = True
+        return hidden
 
     def _sources_of(self, layer: Layer) -> list[int]:
         return [self.position[name] for name in layer.inputs if name in self.position]
@@ -104,7 +113,7 @@ class Parameters:
 class Outputs:
     """Each layer's first output, and those of an activation layer that is used in many places."""
 
-    def __init__(self, layers: Sequence[Layer], position: dict[str, int]) -> None:
+    def __init__(self, layers: Sequence[Layer], position: dict[str, int], hidden: Array) -> None:
         self.tags: list[str] = []
         # The nonlinearity that ends or follows each output.
         self.functions: list[str | None] = []
@@ -125,6 +134,11 @@ class Outputs:
             not layers[at].activation and layers[at].followed_by for at in own
         )
         self.is_rectified = _flags(each in RECTIFIERS for each in self.functions)
+        owned = [layers[at].parameters for at in owners]
+        self.has_weights = _flags(owned)
+        self.is_frozen = self.has_weights & ~_flags(
+            any(p.trainable for p in each) for each in owned
+        )
         self.mixes = _flags(_mixes(layers[at]) for at in own)
 
         bounds = [BOUNDED.get(each or "", (np.nan, False)) for each in self.functions]
@@ -132,8 +146,7 @@ class Outputs:
         self.is_from_zero = _flags(from_zero for _, from_zero in bounds)
         self.is_bounded = ~np.isnan(self.stretch)
 
-        last_trained = max((at for at in own if layers[at].parameters), default=-1)
-        self.is_hidden = self.layer < last_trained
+        self.is_hidden = hidden[self.layer]
         last_norm = max((at for at in own if layers[at].kind == "normalization"), default=-1)
         self.is_past_normalization = self.layer >= last_norm
 

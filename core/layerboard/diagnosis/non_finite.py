@@ -124,5 +124,5 @@ def _in_the_loss(table: Table, step: int) -> Finding:
         step,
         {"phase": "forward", "non_finite_loss_step": step, "sampled_step": table.step},
         advice if table.facts.traced else f"{advice} {_TRACE}",
-        message=f"The loss was not finite, though every logged tensor is at step {table.step}.",
+        message=f"The loss was not finite. No logged tensor shows it at step {table.step}.",
     )

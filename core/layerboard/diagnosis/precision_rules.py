@@ -4,7 +4,7 @@ import numpy as np
 
 from layerboard.diagnosis.snapshot import FLOAT16, Past, Snapshot
 from layerboard.diagnosis.symptom import Explanation, Symptom, figure
-from layerboard.diagnosis.update_rules import is_warming_up
+from layerboard.diagnosis.update_rules import WARM_UP_STAIR, is_warming_up
 from layerboard.events.table import DTYPES
 
 FLOAT16_MAX = 65_504.0
@@ -34,7 +34,7 @@ def near_overflow(now: Snapshot, past: Past) -> Symptom | None:
         return Explanation(
             f"{tag} reaches {peak:,.0f}, and float16 overflows at {FLOAT16_MAX:,.0f}.",
             "Use bfloat16, keep this layer in float32, or scale down its inputs or weights.",
-            {"largest": float(peak), "expected_below": NEAR_OVERFLOW},
+            {"tensor": tag, "largest": float(peak), "expected_below": NEAR_OVERFLOW},
         )
 
     layers, lingering = (np.array([each[0] for each in part], int) for part in (high, found))
@@ -67,6 +67,7 @@ def gradients_underflow(now: Snapshot, past: Past) -> Symptom | None:
             f"above {gradients.peak[at]:.1e}, where float16 rounds values away.",
             "Scale the loss (GradScaler or LossScaleOptimizer), or use bfloat16.",
             {
+                "tensor": f"{parameters.tags[at]}/gradients",
                 "zero_share": figure(zero_share[at]),
                 "largest": figure(gradients.peak[at]),
                 "expected_above": figure(NEAR_UNDERFLOW),
@@ -95,7 +96,11 @@ def updates_rounded_away(now: Snapshot, past: Past) -> Symptom | None:
             f"{DTYPES[int(now.weights.dtype[at])]} the rest of the update is rounded away.",
             "Keep the weights in float32 and use mixed precision, or an optimizer with master "
             "weights or stochastic rounding.",
-            {"share_updated": figure(best[at]), "expected_above": SHARE_UPDATED},
+            {
+                "tensor": f"{parameters.tags[at]}/updates",
+                "share_updated": figure(best[at]),
+                "expected_above": SHARE_UPDATED,
+            },
         )
 
-    return Symptom(parameters.layer[chosen], explain, samples=4, steps=8)
+    return Symptom(parameters.layer[chosen], explain, samples=3, steps=WARM_UP_STAIR)

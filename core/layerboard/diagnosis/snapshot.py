@@ -11,11 +11,20 @@ import numpy as np
 from layerboard.diagnosis.network import Network
 from layerboard.events.table import DTYPES, Table
 from layerboard.stats.reading import Array
-from layerboard.stats.units import UNITS, followed_count
+from layerboard.stats.units import FOLLOWED_UNITS, followed_count
 
 FLOAT16, BFLOAT16 = DTYPES.index("float16"), DTYPES.index("bfloat16")
 # A layer is followed unit by unit while more than this share of its units is silent.
 QUIET_SHARE = 0.7
+# A smaller matrix may rightly be fitted in a few large steps.
+FEWEST_VALUES = 64
+_BY_PARAMETER = (
+    "best_gradient_norm",
+    "best_update_ratio",
+    "best_share_updated",
+    "last_gradient_step",
+)
+_BY_OUTPUT = ("quiet_inputs", "silent_inputs")
 
 
 class Columns:
@@ -65,16 +74,36 @@ class Snapshot:
         self.activations = Columns(table.rows, rows_of["activations"])
         self.units = Columns(table.units, rows_of["activations"])
 
-    def fired(self, outputs: Array) -> Array:
-        """For each of these outputs, a bit per followed unit that gave a positive value."""
-        bits: Array = self.table.units["fired"][self._rows_of["activations"][outputs]]
-        return bits
+    def silent(self, outputs: Array) -> Array:
+        """For each of these outputs, which of its followed units gave no positive value."""
+        fired = self.table.units["fired"][self._rows_of["activations"][outputs]]
+        in_use = np.arange(FOLLOWED_UNITS) < followed_count(self.units.units[outputs])[:, None]
+        silent: Array = in_use & (np.unpackbits(fired, axis=1) == 0)
+        return silent
+
+    @cached_property
+    def inputs_per_unit(self) -> Array:
+        """Examples, times the positions of a sequence or an image."""
+        inputs: Array = self.activations.count / self.units.units
+        return inputs
 
     @cached_property
     def update_ratio(self) -> Array:
         """The norm of each update over that of its weight."""
         ratio: Array = self.updates.norm / self.weights.norm
         return ratio
+
+    @cached_property
+    def matrix_size(self) -> Array:
+        """What a change of each matrix is compared with. NaN for other and for tiny parameters.
+
+        A weight that starts at or near zero has to change by more than itself. So a matrix of `n`
+        values counts as having a norm of at least `n ** 0.25`, that of a square one which keeps
+        the signal's size.
+        """
+        count = self.weights.count
+        judged = self.network.parameters.is_matrix & (count >= FEWEST_VALUES)
+        return np.where(judged, np.maximum(self.weights.norm, np.sqrt(np.sqrt(count))), np.nan)
 
     @cached_property
     def has_half_weights(self) -> Array:
@@ -98,14 +127,15 @@ class Past:
         self.first = self.previous = self.latest = first
         self.first_loss = first.facts.loss
         parameters, outputs = len(first.weights.logged), len(first.activations.logged)
-        # By parameter, the highest value so far.
+        # By parameter.
         self.best_gradient_norm = np.full(parameters, np.nan)
         self.best_update_ratio = np.full(parameters, np.nan)
         self.best_share_updated = np.full(parameters, np.nan)
-        # By output, over the present stretch in which most units were silent: the units that did
-        # fire, and how many inputs each unit saw.
-        self.fired = np.zeros((outputs, *UNITS["fired"].shape), np.uint8)
-        self.silent_inputs = np.zeros(outputs)
+        self.last_gradient_step = np.full(parameters, np.nan)
+        # By output, for how many inputs most of its units have been silent, and for how many of
+        # those each followed unit has.
+        self.quiet_inputs = np.zeros(outputs)
+        self.silent_inputs = np.zeros((outputs, FOLLOWED_UNITS))
 
     @property
     def is_from_start(self) -> bool:
@@ -119,17 +149,18 @@ class Past:
         np.fmax(self.best_gradient_norm, now.gradients.norm, out=self.best_gradient_norm)
         np.fmax(self.best_update_ratio, now.update_ratio, out=self.best_update_ratio)
         np.fmax(self.best_share_updated, now.share_updated, out=self.best_share_updated)
+        self.last_gradient_step[now.gradients.logged] = now.step
         self._follow_silence(now)
 
     def move_to(self, network: Network) -> None:
         """Go on with another description of the model, keeping what is known by name."""
         old = self.first.network
-        for name in ("best_gradient_norm", "best_update_ratio", "best_share_updated"):
+        for name in _BY_PARAMETER:
             values = getattr(self, name)
             setattr(
                 self, name, carried(values, old.parameters.tags, network.parameters.tags, np.nan)
             )
-        for name in ("fired", "silent_inputs"):
+        for name in _BY_OUTPUT:
             setattr(
                 self, name, carried(getattr(self, name), old.outputs.tags, network.outputs.tags)
             )
@@ -139,23 +170,12 @@ class Past:
     def _follow_silence(self, now: Snapshot) -> None:
         units = now.units
         quiet = now.network.outputs.is_rectified & (units.silent_units > units.units * QUIET_SHARE)
-        self.silent_inputs[~quiet & units.logged] = 0
-        if not len(outputs := np.flatnonzero(quiet)):
-            return
-        fired = now.fired(outputs)
-        together = fired | self.fired[outputs]
-        # A stretch starts afresh once its units have fired after all, if only now and then.
-        goes_on = silent_share(together, units.units[outputs]) > QUIET_SHARE
-        goes_on &= self.silent_inputs[outputs] > 0
-        self.fired[outputs] = np.where(goes_on[:, None], together, fired)
-        inputs = now.activations.count[outputs] / units.units[outputs]
-        self.silent_inputs[outputs] = goes_on * self.silent_inputs[outputs] + inputs
-
-
-def silent_share(fired: Array, units: Array) -> Array:
-    """The share of clear bits in each bitmap, for layers of these widths."""
-    share: Array = 1 - np.unpackbits(fired, axis=1).sum(axis=1) / followed_count(units)
-    return share
+        self.quiet_inputs[~quiet & units.logged] = 0
+        if len(outputs := np.flatnonzero(quiet)):
+            inputs = now.inputs_per_unit[outputs]
+            before = self.silent_inputs[outputs] * (self.quiet_inputs[outputs, None] > 0)
+            self.silent_inputs[outputs] = (before + inputs[:, None]) * now.silent(outputs)
+            self.quiet_inputs[outputs] += inputs
 
 
 def carried(values: Array, old: Sequence[str], new: Sequence[str], fill: float = 0) -> Array:

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from layerboard.diagnosis.snapshot import BFLOAT16, FLOAT16, Past, Snapshot, silent_share
+from layerboard.diagnosis.snapshot import BFLOAT16, FLOAT16, QUIET_SHARE, Past, Snapshot
 from layerboard.diagnosis.symptom import Explanation, Symptom, figure
 from layerboard.stats.reading import Array
+from layerboard.stats.units import followed_count
 
 DEAD_SHARE = 0.8
-DEAD_INPUTS = 64
+FEWEST_INPUTS, LATEST_INPUTS, LATEST_SAMPLES = 64, 128, 3
 FLAT_FROM_START, FLAT = 0.15, 0.03
 FEWEST_COPIES = 4
 # The variance of the bell curve that has the height and the area of tanh's slope.
@@ -20,39 +21,44 @@ def dead_units(now: Snapshot, past: Past) -> Symptom | None:
     """Most of a ReLU's units have fired for none of many inputs.
 
     A healthy ReLU gives half zeros or more, so zeros say nothing. A unit is dead if it has been
-    silent for every input of several samples. Even so, about half the units of a deep layer start
-    out that way by chance, and of `n` units `n/2 + 2√n` is four standard deviations more. The limit
-    is that or `DEAD_SHARE`, whichever is higher, but a layer with no live unit is always dead.
+    silent for the `LATEST_INPUTS` or the `LATEST_SAMPLES`, whichever is more. Even so, about half
+    the units of a deep layer start out that way by chance, and of `n` units `n/2 + 2√n` is four
+    standard deviations more. The limit is that or `DEAD_SHARE`, whichever is higher, but a layer
+    with no live unit is always dead.
 
     References:
         Lu et al., Dying ReLU and Initialization, 2019.
     """
-    outputs = np.flatnonzero((past.silent_inputs > 0) & (now.units.units > 0))
-    if not len(outputs):
+    quiet = (past.quiet_inputs > 0) & (now.units.units > 0)
+    if not len(outputs := np.flatnonzero(quiet & ~now.network.outputs.is_frozen)):
         return None
     owner, units = now.network.outputs.owner, now.units.units[outputs]
-    share = silent_share(past.fired[outputs], units)
+    enough = np.maximum(LATEST_INPUTS, LATEST_SAMPLES * now.inputs_per_unit[outputs])
+    inputs = np.minimum(past.quiet_inputs[outputs], enough)
+    silent = past.silent_inputs[outputs] >= inputs[:, None]
+    share = silent.sum(axis=1) / followed_count(units)
     limit = np.clip(0.5 + 2 / np.sqrt(units), DEAD_SHARE, 1)
     dead = np.flatnonzero(share >= limit)
 
     def explain(index: int) -> Explanation:
         at, output = dead[index], outputs[dead[index]]
-        inputs = int(past.silent_inputs[output])
         return Explanation(
             f"{share[at]:.0%} of its {units[at]:,.0f} units gave nothing through "
-            f"{_function(now, output)} for {inputs:,} inputs; under {limit[at]:.0%} is expected.",
+            f"{_function(now, output)} for {inputs[at]:,.0f} inputs; under {limit[at]:.0%} is "
+            "expected.",
             "Lower the learning rate, check for a negative bias or uncentred inputs, or use a "
             "leaky ReLU or GELU.",
             {
                 "dead_share": figure(share[at]),
                 "expected_below": figure(limit[at]),
                 "units": int(units[at]),
-                "inputs": inputs,
+                "inputs": int(inputs[at]),
             },
         )
 
-    proven = past.silent_inputs[outputs[dead]] >= DEAD_INPUTS
-    return Symptom(owner[outputs[dead]], explain, 3, 2, proven, lingering=owner[outputs])
+    proven = inputs[dead] >= FEWEST_INPUTS
+    lingering = owner[outputs[share > QUIET_SHARE]]
+    return Symptom(owner[outputs[dead]], explain, LATEST_SAMPLES, 2, proven, lingering)
 
 
 def saturation(now: Snapshot, past: Past) -> Symptom | None:
@@ -68,7 +74,8 @@ def saturation(now: Snapshot, past: Past) -> Symptom | None:
         networks, 2010.
     """
     outputs = now.network.outputs
-    if not len(judged := np.flatnonzero(outputs.is_bounded & outputs.is_hidden)):
+    judged = np.flatnonzero(outputs.is_bounded & outputs.is_hidden & ~outputs.is_frozen)
+    if not len(judged):
         return None
     slope = _mean_slope(now, judged)
     if not len(near := np.flatnonzero(slope < 1.5 * FLAT_FROM_START)):
@@ -98,9 +105,10 @@ def identical_units(now: Snapshot, past: Past) -> Symptom | None:
     """A layer's units compute the same function, and training does not tell them apart.
 
     Units are the same if their largest and mean outputs are. A layer is judged sick if all are, or
-    if half of those that fire are copies. Rounding and saturation make different units look alike,
-    so in half precision and after a bounded function only the first test is used. A layer that is
-    silent because its input is, is not to blame, but one whose weights are all equal is.
+    if half of those that fire are copies. Rounding, saturation and classes that have yet to occur
+    make different units look alike, so in half precision, after a bounded function and at the
+    model's output only the first test is used. A layer that gives one constant is to blame only if
+    its weights are all equal; otherwise its input is.
 
     A branch that starts at zero on purpose parts within a few updates, so the symptom must outlast
     those, and steps at which nothing moves do not count.
@@ -116,9 +124,8 @@ def identical_units(now: Snapshot, past: Past) -> Symptom | None:
     blurred |= (activations.dtype == FLOAT16) | (activations.dtype == BFLOAT16)
     firing = units.units - units.silent_units
     copied = ~blurred & (units.distinct_units <= firing / 2) & (activations.std > 0)
-    copied &= firing - units.distinct_units >= FEWEST_COPIES
-    trainable = parameters.any_by_layer(parameters.trainable)[outputs.layer]
-    same = np.flatnonzero(alike & trainable & (one | copied))
+    copied &= outputs.is_hidden & (firing - units.distinct_units >= FEWEST_COPIES)
+    same = np.flatnonzero(alike & ~outputs.is_frozen & (one | copied))
 
     def explain(index: int) -> Explanation:
         count, distinct = int(units.units[same[index]]), int(units.distinct_units[same[index]])
@@ -145,7 +152,8 @@ def _mean_slope(sample: Snapshot, judged: Array) -> Array:
     after[activations.peak[judged] > 1] = np.nan
     variance = _SLOPE_VARIANCE + (std / stretch) ** 2
     before = np.sqrt(_SLOPE_VARIANCE / variance) * np.exp(-((mean / stretch) ** 2) / variance / 2)
-    return np.where(outputs.is_before_function[judged], before, np.maximum(after, 0))
+    slope: Array = np.where(outputs.is_before_function[judged], before, np.maximum(after, 0))
+    return slope
 
 
 def _is_training(now: Snapshot) -> bool:

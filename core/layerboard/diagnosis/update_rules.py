@@ -8,9 +8,11 @@ from layerboard.diagnosis.symptom import Explanation, Symptom, figure
 from layerboard.stats.reading import Array
 
 LARGE_UPDATE, RUINOUS_UPDATE = 0.3, 3.0
-FEWEST_VALUES = 64
+INFLATED = 5.0
 SMALL_IN_MODEL, SMALL_IN_LAYER = 1e-5, 1e-7
 CLEAR_GRADIENT = 1e-3
+# A learning rate that has not risen for this many steps is taken to be past its warm-up.
+WARM_UP_STAIR = 50
 # Ten times the spacing of float32 values: an update this large cannot be rounded away.
 _VISIBLE = 1e-6
 
@@ -18,32 +20,57 @@ _VISIBLE = 1e-6
 def updates_too_large(now: Snapshot, past: Past) -> Symptom | None:
     """One step changes a weight matrix by `LARGE_UPDATE` of its norm, sample after sample.
 
-    A weight that starts at or near zero must change by more than itself. So a matrix of `n` values
-    counts as having a norm of at least `n ** 0.25`, that of a square one which keeps the signal's
-    size. A single step of `RUINOUS_UPDATE` is enough, as it leaves nothing of the weights.
+    RMSprop and Adagrad begin with two steps that are far larger than the rest, so it takes three.
+    A single step of `RUINOUS_UPDATE` is enough, as it leaves nothing of the weights. Large steps
+    inflate the weights, which lowers the ratio and mends nothing, so the finding stands while any
+    matrix is `INFLATED` times its first size.
     """
-    count = now.weights.count
-    ratio = now.updates.norm / np.maximum(now.weights.norm, np.sqrt(np.sqrt(count)))
-    judged = now.network.parameters.is_matrix & (count >= FEWEST_VALUES)
-    # Large steps inflate the weights, which lowers the ratio without mending anything.
-    if not len(near := np.flatnonzero(judged & (ratio >= LARGE_UPDATE / 10))):
+    parameters = now.network.parameters
+    ratio = now.updates.norm / now.matrix_size
+    near = ratio >= LARGE_UPDATE / 10
+    is_inflated = (now.matrix_size >= INFLATED * past.first.matrix_size).any()
+    if not is_inflated and not near.any():
         return None
-    large = near[ratio[near] >= LARGE_UPDATE]
-    large = large[np.argsort(-ratio[large], kind="stable")]
+    large = _largest_first(ratio, ratio >= LARGE_UPDATE)
 
     def explain(index: int) -> Explanation:
-        at = large[index]
+        tag, size = parameters.tags[large[index]], figure(ratio[large[index]])
         return Explanation(
-            f"One step changed {now.network.parameters.tags[at]} by {ratio[at]:.3g} times its "
-            f"size; under {LARGE_UPDATE} is expected, and 0.001 is usual.",
-            f"Lower the learning rate{_now_at(now)} or warm it up, and check the scale of the loss "
-            "and the inputs.",
-            {"update_ratio": figure(ratio[at]), "expected_below": LARGE_UPDATE},
+            f"One step changed {tag} by {size:g} times its size; under {LARGE_UPDATE} is "
+            "expected, and 0.001 is usual.",
+            _slow_down(now),
+            {"tensor": f"{tag}/updates", "update_ratio": size, "expected_below": LARGE_UPDATE},
         )
 
-    samples = 1 if len(large) and ratio[large[0]] >= RUINOUS_UPDATE else 2
-    layer = now.network.parameters.layer
-    return Symptom(layer[large], explain, samples, lingering=layer[near])
+    samples = 1 if (ratio >= RUINOUS_UPDATE).any() else 3
+    lingering = parameters.layer if is_inflated else parameters.layer[near]
+    return Symptom(parameters.layer[large], explain, samples, lingering=lingering)
+
+
+def weights_jumped(now: Snapshot, past: Past) -> Symptom | None:
+    """A matrix is `INFLATED` times what it was at the previous sample, and grew fast.
+
+    This is the trace of large steps that fell between two samples. To grow by a tenth of
+    `LARGE_UPDATE` at every one of them, a weight must be driven outwards, as no learning does.
+    """
+    parameters, before = now.network.parameters, past.previous
+    growth = now.matrix_size / before.matrix_size
+    limit = max(INFLATED, np.float64(1 + LARGE_UPDATE / 10) ** (now.step - before.step))
+    jumped = growth >= limit
+    if not jumped.any() and not (now.matrix_size >= INFLATED * past.first.matrix_size).any():
+        return None
+    large = _largest_first(growth, jumped)
+
+    def explain(index: int) -> Explanation:
+        tag, size = parameters.tags[large[index]], figure(growth[large[index]])
+        return Explanation(
+            f"{tag} has grown {size:g} times since step {before.step}; under {limit:.3g} is "
+            "expected.",
+            _slow_down(now),
+            {"tensor": tag, "growth": size, "expected_below": figure(limit)},
+        )
+
+    return Symptom(parameters.layer[large], explain, lingering=parameters.layer)
 
 
 def updates_too_small(now: Snapshot, past: Past) -> Symptom | None:
@@ -71,11 +98,15 @@ def updates_too_small(now: Snapshot, past: Past) -> Symptom | None:
             "Raise this layer's learning rate, or freeze it."
             if others_move
             else f"Raise the learning rate{_now_at(now)}, and check its schedule and any clipping.",
-            {"update_ratio": figure(best[at]), "expected_above": limit},
+            {
+                "tensor": f"{parameters.tags[at]}/updates",
+                "update_ratio": figure(best[at]),
+                "expected_above": limit,
+            },
         )
 
     lingering = parameters.layer[slow & (best < limit)]
-    return Symptom(parameters.layer[small], explain, samples=3, steps=50, lingering=lingering)
+    return Symptom(parameters.layer[small], explain, 3, WARM_UP_STAIR, lingering=lingering)
 
 
 def not_updated(now: Snapshot, past: Past) -> Symptom | None:
@@ -93,7 +124,8 @@ def not_updated(now: Snapshot, past: Past) -> Symptom | None:
     outside &= ~(now.gradients.norm == 0) & ~(now.updates.norm > 0)
     step = (facts.learning_rate or 0) * now.gradients.norm
     skipped = still & (step > _VISIBLE * now.weights.norm) & (now.gradients.rms > _VISIBLE)
-    skipped &= ~now.has_half_weights & ~(past.best_update_ratio > 0)
+    has_ever_moved = parameters.any_by_layer(past.best_update_ratio > 0)[parameters.layer]
+    skipped &= ~now.has_half_weights & ~has_ever_moved
     stuck = np.flatnonzero((outside | skipped) & ~has_moved(now, past))
 
     def explain(index: int) -> Explanation:
@@ -105,6 +137,7 @@ def not_updated(now: Snapshot, past: Past) -> Symptom | None:
             "Give the optimizer every parameter, after the last layer is added or replaced, with a "
             "learning rate above 0. If it should stay as it is, freeze it.",
             {
+                "tensor": f"{parameters.tags[at]}/updates",
                 "gradient_norm": None if np.isnan(norm) else figure(norm),
                 "update_norm": 0.0,
                 "expected_above": 0.0,
@@ -131,6 +164,18 @@ def _has_jumped(now: Snapshot, past: Past) -> Array:
     change = np.abs(now.weights.norm / before.weights.norm - 1)
     jumped: Array = change > (now.step - before.step) * 10 * past.best_update_ratio + _VISIBLE
     return jumped
+
+
+def _largest_first(values: Array, chosen: Array) -> Array:
+    positions = np.flatnonzero(chosen)
+    return positions[np.argsort(-values[positions], kind="stable")]
+
+
+def _slow_down(now: Snapshot) -> str:
+    return (
+        f"Lower the learning rate{_now_at(now)} or warm it up, and check the scale of the loss and "
+        "the inputs."
+    )
 
 
 def _now_at(now: Snapshot) -> str:

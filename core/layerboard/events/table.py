@@ -5,10 +5,11 @@ docs/format.md describes the bytes. Each table names its own rows, so it needs n
 
 import json
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache, cached_property, lru_cache
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -115,6 +116,9 @@ class Model:
     ignore: tuple[str, ...] = ()
 
 
+_Record = TypeVar("_Record", Facts, Model)
+
+
 def stored_rows(readings: Sequence[Reading], measured: Array) -> Array:
     """The table rows of `readings`, which `measured` holds stacked."""
     rows = np.empty(len(readings), STORED_ROW)
@@ -162,14 +166,14 @@ def decode(
     if record_type == "model":
         stored = _unpack(parts[0])
         layers = tuple(map(Layer.from_json, stored["layers"]))
-        return Model(stored["framework"], layers, tuple(stored["ignore"]))
+        return _checked(Model(stored["framework"], layers, tuple(stored["ignore"])))
     if record_type == "row":
         index, facts = _lone_index(tag.removesuffix("/statistics")), Facts()
         rows, units = parts[0], b""
     else:
         packed_facts, packed_index, rows, units = parts
         known = {each.name for each in fields(Facts)}
-        facts = Facts(**{k: v for k, v in _unpack(packed_facts).items() if k in known})
+        facts = _checked(Facts(**{k: v for k, v in _unpack(packed_facts).items() if k in known}))
         index = _unpack_index(packed_index)
     table = Table(
         step, time, index, np.frombuffer(rows, STORED_ROW), np.frombuffer(units, UNITS), facts
@@ -177,6 +181,32 @@ def decode(
     if len(table.rows) != len(index.keys) or len(table.units) != len(index.rows_of["activations"]):
         raise ValueError("its rows do not match their names")
     return table
+
+
+def _checked(record: _Record) -> _Record:
+    annotation: Any = type(record)
+    if not _fits(annotation)(record):
+        raise TypeError(f"a field of its {type(record).__name__} has the wrong type")
+    return record
+
+
+@cache
+def _fits(annotation: Any) -> Callable[[Any], bool]:
+    """A test of whether a value from JSON is what an annotation says."""
+    if is_dataclass(annotation):
+        tests = [(name, _fits(hint)) for name, hint in get_type_hints(annotation).items()]
+        return lambda value: all(fits(getattr(value, name)) for name, fits in tests)
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin in (list, tuple):
+        return lambda value: isinstance(value, origin) and all(map(_fits(parts[0]), value))
+    if origin is UnionType:
+        return lambda value: any(_fits(part)(value) for part in parts)
+    if annotation in (int, float):
+        # JSON's integers have no bound, and NumPy's have.
+        return lambda value: (
+            abs(value) < 2**63 if isinstance(value, int) else type(value) is annotation
+        )
+    return lambda value: isinstance(value, annotation)
 
 
 @lru_cache(maxsize=64)
@@ -199,7 +229,11 @@ def _unpack(packed: bytes) -> Any:
 
 @lru_cache(maxsize=16)
 def _unpack_index(packed: bytes) -> Index:
-    return Index([Key(*map(str, key)) for key in _unpack(packed)])
+    index = Index([Key(*map(str, key)) for key in _unpack(packed)])
+    activations = index.rows_of["activations"]
+    if len(activations) and activations[-1] >= len(activations):
+        raise ValueError("its activations do not come first")
+    return index
 
 
 @lru_cache(maxsize=1 << 14)

@@ -1,0 +1,157 @@
+"""Where a NaN is said to begin, and which steps are sampled in search of it."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import layerboard
+from benchmarks.zoo.torch_models import filled, mlp
+from layerboard.events.table import Facts
+from layerboard.layers import Layer, Parameter
+from layerboard.recorder.options import Options
+from layerboard.recorder.recorder import Recorder
+from layerboard.recorder.sample import Sample
+from layerboard.stats.host import measure
+from tests.diagnosis.helpers import digits_loss, poisoned_at, recorded, seeded, train
+
+
+def place_of(finding):
+    return finding.layer, finding.step, finding.evidence["phase"]
+
+
+def sampled_steps():
+    return list(layerboard.read("run").stats["fc0/activations"].steps)
+
+
+def started(**options):
+    """A recorder with no adapter, for what a framework on a CPU never does."""
+    recorder = Recorder(Options.parse({"logdir": "run", "strict": True} | options), "none")
+    recorder.start(0)
+    recorder.describe([Layer("fc0", "Dense", "dense", parameters=(Parameter("kernel", (2,), ""),))])
+    return recorder
+
+
+def sample(step, output=1.0, gradient=1.0, **facts):
+    return Sample(
+        step,
+        Facts(**facts),
+        activations={("fc0", 0): [measure(np.full(2, output))]},
+        gradients={("fc0", "kernel"): measure(np.full(2, gradient))},
+    )
+
+
+def verdict_on(*samples):
+    def training():
+        recorder = started(every=1)
+        for each in samples:
+            recorder.commit(each)
+        recorder.finish()
+        return recorder.findings
+
+    return recorded(training).findings
+
+
+def test_in_the_forward_pass_it_is_the_first_layer():
+    (finding,) = train(seeded(mlp, after={"fc1": torch.sqrt}), 2).findings
+    assert place_of(finding) == ("after_fc1", 0, "forward")
+    assert finding.evidence["nan"] == layerboard.read("run").stats["after_fc1/activations"].nan[0]
+
+
+def test_in_the_backward_pass_it_is_the_last_layer():
+    (finding,) = train(seeded(mlp, after={"fc1": lambda x: (0 * x).sqrt() + x}), 2).findings
+    assert place_of(finding) == ("fc1", 0, "gradients")
+
+
+def test_a_bad_weight_is_blamed_rather_than_its_output():
+    (finding,) = train(filled(seeded(mlp), math.inf, "fc1.bias"), 2).findings
+    assert place_of(finding) == ("fc1", 0, "weights")
+    assert finding.evidence["tensor"] == "fc1/biases"
+
+
+def test_an_optimizer_that_makes_a_nan_of_finite_gradients():
+    model = seeded(mlp)
+    (finding,) = train(model, 2, torch.optim.Adam(model.parameters(), eps=0)).findings
+    assert finding.evidence["tensor"] == "fc0/weights/updates"
+    assert "epsilon" in finding.advice
+
+
+@pytest.mark.parametrize("trace_nan", [False, True])
+def test_an_infinite_mask_is_neither_a_fault_nor_blamed_for_one(trace_nan):
+    def mask(x):
+        return x.masked_fill(torch.arange(64) < 2, -torch.inf)
+
+    model = seeded(mlp, after={"fc0": mask})
+    spoil = {8: lambda: model.head.bias.fill_(torch.nan)}
+    (finding,) = train(model, 9, at=spoil, trace_nan=trace_nan).findings
+    assert place_of(finding) == ("head", 8, "weights")
+    assert sampled_steps() == [0, 1, 2, 4, 8]
+
+
+def test_trace_nan_pins_it_and_keeps_only_that_step():
+    (finding,) = train(seeded(mlp), 17, loss_of=poisoned_at(11), trace_nan=True).findings
+    assert place_of(finding) == ("fc0", 11, "forward")
+    assert "trace_nan" not in finding.advice
+    assert sampled_steps() == [0, 1, 2, 4, 8, 11, 16]
+
+
+def test_a_non_finite_loss_sets_off_one_sample_and_points_to_trace_nan():
+    (finding,) = train(seeded(mlp), 15, loss_of=poisoned_at(11)).findings
+    assert (finding.step, finding.evidence["last_finite_step"]) == (11, 8)
+    assert "trace_nan=True" in finding.advice
+    assert sampled_steps() == [0, 1, 2, 4, 8, 12]
+
+
+def test_with_no_loss_it_shows_at_the_next_sample_or_in_the_final_weights():
+    (finding,) = train(seeded(mlp), 15, loss_of=poisoned_at(11), logs_loss=False).findings
+    assert place_of(finding) == ("fc0", 15, "weights")
+    assert "finite at step 8" in finding.message
+    assert "trace_nan=True" in finding.advice
+
+
+def test_a_loss_that_is_infinite_and_harms_no_tensor():
+    def loss_of(model, step):
+        return digits_loss(model, step) + (math.inf if step in (9, 11, 13) else 0)
+
+    (finding,) = train(seeded(mlp), 33, loss_of=loss_of).findings
+    assert (finding.layer, finding.step) == ("(root)", 9)
+    assert (finding.severity, finding.cleared_step) == ("error", 16)
+    assert sampled_steps() == [0, 1, 2, 4, 8, 10, 16, 32]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_due"),
+    [("loss", True), ("g_loss", True), ("interval_loss", True), ("accuracy", False)]
+    + [(name, False) for name in ("val_loss", "test/loss", "epoch/loss", "loss_scale")],
+)
+def test_only_a_training_loss_sets_off_a_sample(name, is_due):
+    recorder = started()
+    recorder.scalars(9, {name: math.nan})
+    assert recorder.is_due(10) == is_due
+
+
+def test_a_loss_on_a_device_sets_off_a_sample_once_it_is_written():
+    recorder = started()
+    recorder.scalars(9, {"loss": lambda: math.nan})
+    recorder.flush()
+    assert not recorder.is_due(10)
+    recorder.scalars(10, {"loss": lambda: math.nan})
+    assert recorder.is_due(11)
+
+
+def test_a_loss_scaler_finding_its_scale_is_no_fault():
+    overflow = sample(0, gradient=math.inf, skipped=True, loss_scale=2.0**16)
+    assert verdict_on(overflow, sample(1, loss_scale=2.0**15)) == []
+
+
+@pytest.mark.parametrize(
+    ("skipped", "phase"),
+    [
+        ({"output": math.nan, "gradient": math.nan, "loss_scale": 2.0**16}, "forward"),
+        ({"gradient": math.nan, "loss_scale": 0.5}, "gradients"),
+    ],
+)
+def test_a_loss_scaler_does_not_hide_a_real_fault(skipped, phase):
+    (finding,) = verdict_on(sample(0), sample(1, skipped=True, **skipped))
+    assert place_of(finding) == ("fc0", 1, phase)
