@@ -1,6 +1,7 @@
 """Small graphs, and ways to run them."""
 
 import contextlib
+import random
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -13,6 +14,7 @@ from layerboard.tf1 import optimize_loss, watcher_of
 def new_graph():
     with tf.Graph().as_default() as graph:
         tf.set_random_seed(7)
+        random.seed(7)  # tf.layers seeds its initializers from here
         yield graph
 
 
@@ -30,19 +32,13 @@ def variable(*shape, seed=0, dtype=np.float32, **keywords):
     return tf.Variable(values(*shape, seed=seed, dtype=dtype), **keywords)
 
 
-def dense(x, units, name, **keywords):
-    """Seeded apart from the graph, so that two graphs agree."""
-    initializer = tf.glorot_uniform_initializer(seed=units)
-    return tf.layers.dense(x, units, name=name, kernel_initializer=initializer, **keywords)
-
-
 def mean_square(x):
     return tf.reduce_mean(tf.square(x - 0.3))
 
 
 def small_loss():
-    hidden = dense(tf.constant(values(16, 4)), 6, "hidden", activation=tf.tanh)
-    return mean_square(dense(hidden, 2, "output"))
+    hidden = tf.layers.dense(tf.constant(values(16, 4)), 6, tf.tanh, name="hidden")
+    return mean_square(tf.layers.dense(hidden, 2, name="output"))
 
 
 def linear_loss(use_resource=True):

@@ -1,7 +1,8 @@
-"""A convolutional network and a transformer, large enough for TensorFlow to fuse and reorder ops."""
+"""A convolutional network and a transformer, in which TensorFlow fuses and reorders ops."""
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+from tf_keras.activations import gelu
 
 from tests.tf1.graphs import values
 
@@ -27,7 +28,7 @@ def transformer(batch=2, length=8, width=16, blocks=2, words=50):
         with tf.variable_scope(f"block{number}"):
             x += _attention(tf.keras.layers.LayerNormalization(name="norm1")(x), width)
             wide = tf.keras.layers.LayerNormalization(name="norm2")(x)
-            wide = tf.layers.dense(wide, 4 * width, tf.keras.activations.gelu, name="up")
+            wide = tf.layers.dense(wide, 4 * width, gelu, name="up")
             x += tf.layers.dense(wide, width, name="down")
     logits = tf.layers.dense(x, words, name="head")
     loss = tf.losses.sparse_softmax_cross_entropy(tf.roll(tokens, -1, 1), logits)

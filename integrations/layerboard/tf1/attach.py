@@ -157,7 +157,7 @@ class _Attachment:
 def _checked_pairs(given: Iterable[Any]) -> Pairs:
     pairs = list(given)
     for pair in pairs or [given]:
-        if not (isinstance(pair, tuple | list) and pair[1:] and isinstance(pair[1], tf.Variable)):
+        if not (isinstance(pair, tuple | list) and pair[1:] and hasattr(pair[1], "assign")):
             raise TypeError(
                 "grads_and_vars must be the (gradient, variable) pairs from compute_gradients, "
                 f"and {pair!r} is not one"

@@ -158,7 +158,7 @@ def create_train_op(
         aggregation_method: See above.
         colocate_gradients_with_ops: See above.
         gradient_multipliers: Factors, by variable or by `variable.op.name`.
-        check_numerics: Raise `InvalidArgumentError` on a loss that is not finite, before the update.
+        check_numerics: Raise `InvalidArgumentError` on a non-finite loss, before the update.
         **options: layerboard's, as for `optimize_loss`.
 
     Returns:

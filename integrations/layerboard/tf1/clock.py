@@ -93,5 +93,5 @@ class Clock:
 def read_step(global_step: tf.Variable | tf.Tensor | None) -> tf.Tensor:
     if global_step is None:
         return tf.constant(0, tf.int64)
-    value = global_step.read_value() if isinstance(global_step, tf.Variable) else global_step
+    value = global_step.read_value() if hasattr(global_step, "read_value") else global_step
     return tf.reshape(tf.cast(value, tf.int64), [])

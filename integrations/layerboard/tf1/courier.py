@@ -1,7 +1,8 @@
 """From TensorFlow's threads, where the graph calls us, to the thread that called `Session.run`.
 
-An exception that leaves a call from the graph aborts the step, and reaches the user as an `OpError`.
-So findings and strict failures wait until `Session.run` is about to return, if we get to hear of that.
+An exception that leaves a call from the graph aborts the step, and reaches the user as an
+`OpError`. So findings and strict failures wait until `Session.run` is about to return, wherever we
+get to hear of that.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Walking a graph."""
 
-import os
+import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -89,7 +89,7 @@ def leaf_of(name: str) -> str:
 
 
 def common_scope(scopes: Iterable[str]) -> str:
-    return "/".join(os.path.commonprefix([scope.split("/") for scope in scopes]))
+    return posixpath.commonpath(list(scopes))
 
 
 def is_inside(name: str, scope: str) -> bool:

@@ -73,20 +73,22 @@ class Finder:
     def calls(self, layers: Iterable[GraphLayer]) -> list[Call]:
         """How data flows between these layers, whatever ops lie between them."""
         ends = {self._end_of(tensor): layer.name for layer in layers for tensor in layer.outputs}
-        calls: list[Call] = []
+        positions = {op: at for at, op in enumerate(op for op in self._flow if op in ends)}
+        # For each op, the calls and model inputs that its result comes from.
         sources: dict[tf.Operation, dict[int | str, None]] = {}
-        for op in self._flow:
+        calls = {}
+        for op in (*self._flow, *self._flow):  # twice, to go round the loops
             found: dict[int | str, None] = {}
             if op.type in ("Placeholder", "IteratorGetNext"):
                 found[op.name] = None
             elif op.type not in SHAPE_OPS:
                 for tensor in op.inputs:
                     found |= sources.get(tensor.op, {})
-            if op in ends:
-                calls.append(Call(ends[op], tuple(found)))
-                found = {len(calls) - 1: None}
+            if (at := positions.get(op)) is not None:
+                earlier = (each for each in found if isinstance(each, str) or each < at)
+                calls[at], found = Call(ends[op], tuple(earlier)), {at: None}
             sources[op] = found
-        return calls
+        return list(calls.values())
 
     def _end_of(self, output: tf.Tensor) -> tf.Operation:
         return output.op if output.op in self._flow else output.op.inputs[0].op

@@ -48,13 +48,13 @@ class Monitor:
     def before(self, training: Training, classic: Sequence[tf.Tensor] = ()) -> list[tf.Operation]:
         """The ops that the update must wait for. `classic` are the train op's own summaries."""
         state_of(self._graph).claimed_summaries.update(each.name for each in classic)
+        if place := _unreachable_place(self._graph):
+            self.notices.warn(
+                f"no layer is logged, because the train op is built {place}. Training is as "
+                "usual. Build it at the top level of a tf.Graph to have them."
+            )
+            return []
         with self.notices.guard("add the layers' summaries to the graph"), our_scope(self._graph):
-            if place := _unreachable_place(self._graph):
-                self.notices.warn(
-                    f"no layer is logged, because the train op is built {place}. Training is as "
-                    "usual. Build it at the top level of a tf.Graph to have them."
-                )
-                return []
             recorder = self._recorder
             if isinstance(recorder, Summarizer):
                 probe = Probe(_needing_no_other_feed(training), recorder)

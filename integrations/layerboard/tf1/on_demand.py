@@ -17,9 +17,9 @@ class SummaryOnDemand:
     """The update must wait for `before`.
 
     That orders it after `summary` when both are fetched, without either running the other, and
-    without a copy of the weights. A lock is held for as long as its tensor lives. The first one here
-    lives until the summary is done, or dies at once in a run that has no summary; `before` is a
-    second request for the same lock.
+    without a copy of the weights. A lock is held for as long as its tensor lives. The first one
+    here lives until the summary is done, or dies at once in a run that has no summary; `before` is
+    a second request for the same lock.
     """
 
     def __init__(self, probe: Probe, courier: Courier, summarizer: Summarizer) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from layerboard import lifetime
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.tf1 import user_summaries
@@ -27,8 +28,8 @@ class ScheduledWrites:
         training = probe.training
         self._graph = training.loss.graph
         self._step_ops = ancestors(training.tensors(), control=True)
-        # The lowest step that continues the run.
-        self._next_step = 0
+        # The lowest step that continues the run, and the highest on which the graph has called.
+        self._next_step, self._woken_step = 0, -1
         # Steps that have been measured, each with the weights kept for its updates.
         self._unfinished: dict[int, tuple[Sample, dict[ParameterId, Any]]] = {}
         self._user_logs_loss = False
@@ -44,6 +45,7 @@ class ScheduledWrites:
         final_weights = probe.weights(lambda variable: variable.read_value(), "weights")
         (self.final,) = call_python(self._end, [*clock.now(), final_weights])
         courier.companions = self._adopt_late_summaries
+        lifetime.at_exit(self._close)
 
     def after(self, update: Sequence[tf.Operation]) -> list[tf.Operation]:
         awake = self._clock.awake
@@ -64,7 +66,10 @@ class ScheduledWrites:
                 self._start_again()
             recorder = self._recorder
             recorder.start(step)
-            is_scheduled, is_finite = recorder.is_scheduled(step), math.isfinite(waking.loss)
+            # A step comes again after one that failed, and when threads share the train op.
+            is_scheduled = recorder.is_scheduled(step) and step > self._woken_step
+            self._woken_step = max(self._woken_step, step)
+            is_finite = math.isfinite(waking.loss)
             if not is_finite or (is_scheduled and not self._user_logs_loss):
                 recorder.scalars(step, {"loss": waking.loss}, quiet=True)
             for summary in self._new_summaries():
@@ -85,13 +90,12 @@ class ScheduledWrites:
 
     def _start_again(self) -> None:
         """The variables were initialized or restored, which makes a new run or a resume."""
-        self._commit_unfinished()
+        self._close()
         earlier = self._recorder
-        earlier.flush()
         self._courier.recorder = Recorder(earlier.options, "tf1")
         self._recorder.selection = earlier.selection
         self._probe.describe_to(self._recorder)
-        self._next_step = 0
+        self._next_step, self._woken_step = 0, -1
 
     def _measure(self, woken_step: tf.Tensor, tensors: Tensors) -> None:
         step = int(woken_step)
@@ -119,6 +123,10 @@ class ScheduledWrites:
         """A step that failed half way is kept too, without its updates."""
         while self._unfinished:
             self._recorder.commit(self._unfinished.popitem()[1][0])
+
+    def _close(self) -> None:
+        self._commit_unfinished()
+        self._recorder.flush()
 
     def _end(
         self, counted: tf.Tensor, global_step: tf.Tensor, weights: dict[ParameterId, tf.Tensor]

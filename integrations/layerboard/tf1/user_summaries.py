@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from layerboard.recorder.recorder import Recorder
@@ -50,11 +51,12 @@ class Copier:
             try:
                 if not op.graph.is_fetchable(op):
                     raise _UnfitError("lies inside a loop or a branch")
-                if not isinstance(tag, bytes):
+                if tag is None or np.ndim(tag):
                     copies.others.append(self._copy_of(summary))
                 else:
                     by_tag = copies.scalars if op.type == "ScalarSummary" else copies.histograms
-                    by_tag[tag.decode(errors="backslashreplace")] = self._copy_of(op.inputs[1])
+                    name = np.asarray(tag).item().decode(errors="backslashreplace")
+                    by_tag[name] = self._copy_of(op.inputs[1])
             except _UnfitError as error:
                 skip(op.name, str(error))
         return copies
@@ -104,8 +106,12 @@ class Copier:
 
 def write(recorder: Recorder, step: int, copies: Copies) -> None:
     if writer := recorder.writer:
-        scalars = {tag: float(value) for tag, value in copies.scalars.items()}
-        recorder.scalars(step, scalars, quiet=True)
+        for tag, value in copies.scalars.items():
+            # The recorder takes any name with "loss" in it for one, and OptimizeLoss/… are not.
+            if tag == "loss":
+                recorder.scalars(step, {tag: float(value)}, quiet=True)
+            else:
+                writer.add_scalar(tag, value, step)
         for tag, values in copies.histograms.items():
             writer.add_histogram(tag, values, step)
         for summary in copies.others:

@@ -1,0 +1,273 @@
+"""Restarts, exceptions, exports and a TensorFlow that has changed."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from tensorflow.python.client import session as session_module
+
+import layerboard
+from layerboard import LayerboardWarning
+from layerboard.devices.tensorflow import Meter
+from layerboard.tf1 import create_train_op, private, summarize_layers, watcher_of
+from tests.support.checks import assert_logged
+from tests.support.tensorboard_readers import python_reader
+from tests.tf1.graphs import (
+    finished,
+    linear_loss,
+    new_graph,
+    started,
+    steps_of,
+    trained,
+    writing,
+)
+
+
+class StopError(Exception):
+    pass
+
+
+def stop(finding):
+    raise StopError(threading.current_thread())
+
+
+def fail(*_, **__):
+    raise MemoryError("no room")
+
+
+def ours(caught):
+    return [str(each.message) for each in caught if each.category is LayerboardWarning]
+
+
+def test_a_checkpoint_is_the_same_with_and_without_and_resumes_the_run():
+    def build(**options):
+        loss, _ = linear_loss()
+        optimizer = tf.train.AdamOptimizer(0.01)
+        if options:
+            return create_train_op(loss, optimizer, **options)
+        return optimizer.minimize(loss, tf.train.get_or_create_global_step())
+
+    with new_graph():
+        train_op = build()
+        with started() as session:
+            for _ in range(3):
+                session.run(train_op)
+            tf.train.Saver().save(session, "./plain")
+    train_op = build(logdir="run", every=1, strict=True)
+    saver = tf.train.Saver()
+    with started() as session:
+        for _ in range(6):
+            session.run(train_op)
+        saver.save(session, "./watched")
+        saver.restore(session, "./plain")
+        restored = session.run(tf.trainable_variables()[0])
+        session.run(train_op)
+        run = finished(train_op, session)
+    assert tf.train.list_variables("./watched") == tf.train.list_variables("./plain")
+    assert steps_of(run, "linear/weights") == python_reader("run").steps("linear/weights")
+    assert steps_of(run, "linear/weights") == [0, 1, 2, 3, 4]
+    assert_logged(run, "linear/weights", 3, restored)
+
+
+def test_initializing_again_starts_a_new_run():
+    train_op = writing(linear_loss()[0], tf.train.get_or_create_global_step(), include="linear")
+    first, second = trained(train_op, 3), trained(train_op, 2)
+    assert second.path == os.path.join(first.path, "run_2")
+    assert steps_of(layerboard.read("run"), "linear/weights") == [0, 1, 2, 3]
+    assert steps_of(second, "linear/weights") == [0, 1, 2]
+    assert second.layers == first.layers
+
+
+def test_without_a_global_step_a_second_session_goes_on_counting():
+    train_op = writing(linear_loss()[0], every=2)
+    trained(train_op, 3)
+    assert steps_of(trained(train_op, 4), "linear/weights") == [0, 2, 3, 4, 6, 7]
+
+
+def test_a_nan_loss_sets_off_one_sample():
+    loss, scale = linear_loss()
+    train_op = writing(loss, every=100)
+    with started() as session, pytest.warns(LayerboardWarning, match="non-finite in linear"):
+        [session.run(train_op, {scale: each}) for each in (1, 1, 1, np.nan, 1, 1)]
+    watcher_of(train_op).flush()
+    assert steps_of(layerboard.read("run"), "linear/activations") == [0, 3]
+
+
+def test_the_step_that_check_numerics_refuses_is_logged():
+    loss, scale = linear_loss()
+    train_op = create_train_op(loss, tf.train.AdamOptimizer(), logdir="run", every=100, strict=True)
+    with started() as session:
+        session.run(train_op)
+        with (
+            pytest.warns(LayerboardWarning, match="non-finite in linear"),
+            pytest.raises(tf.errors.InvalidArgumentError, match="LossTensor"),
+        ):
+            session.run(train_op, {scale: np.nan})
+        assert list(layerboard.read("run").stats["linear/activations"].nan) == [0, 48]
+        assert np.isfinite(session.run(train_op))
+    assert watcher_of(train_op).logdir == os.path.abspath("run")
+
+
+@pytest.mark.parametrize("fetch", [lambda op: op, lambda op: {"nested": [op.op]}])
+def test_on_finding_runs_on_the_training_thread_and_its_exception_is_its_own(fetch):
+    loss, scale = linear_loss()
+    train_op = writing(loss, on_finding=stop)
+    with started() as session, pytest.warns(LayerboardWarning), pytest.raises(StopError) as caught:
+        session.run(fetch(train_op), {scale: np.nan})
+    assert caught.value.args == (threading.current_thread(),)
+
+
+def test_through_a_group_on_finding_still_stops_the_run():
+    loss, scale = linear_loss()
+    grouped = tf.group(writing(loss, on_finding=stop))
+    with (
+        started() as session,
+        pytest.warns(LayerboardWarning),
+        pytest.raises(tf.errors.OpError, match="StopError"),
+    ):
+        session.run(grouped, {scale: np.nan})
+
+
+def test_threads_may_share_the_train_op():
+    step = tf.train.get_or_create_global_step()
+    train_op = writing(linear_loss()[0], step, every=1, ignore="updates-too-small")
+    with started() as session, ThreadPoolExecutor(3) as pool:
+        session.run(train_op)
+        list(pool.map(session.run, [train_op] * 30))
+        run = finished(train_op, session)
+    steps = steps_of(run, "linear/weights")
+    assert steps == sorted(set(steps))
+    assert steps[-1] == 31
+    assert len(os.listdir("run")) == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "kinds"), [("change", {"weights", "activations", "gradients"}), ("measure", set())]
+)
+def test_a_failure_of_ours_gives_a_warning_and_training_goes_on(monkeypatch, method, kinds):
+    monkeypatch.setattr(Meter, method, fail)
+    train_op = writing(linear_loss()[0], strict=False)
+    with started() as session, pytest.warns(LayerboardWarning, match="no room") as caught:
+        losses = [session.run(train_op) for _ in range(3)]
+    assert len(ours(caught)) == 1
+    assert losses[0] > losses[1] > losses[2]
+    watcher_of(train_op).flush()
+    assert {each.kind for each in layerboard.read("run").stats.values()} == kinds
+
+
+def test_strict_raises_the_failure_itself(monkeypatch):
+    monkeypatch.setattr(Meter, "measure", fail)
+    with pytest.raises(MemoryError, match="no room"):
+        trained(writing(linear_loss()[0]))
+
+
+def test_a_graph_that_we_cannot_read_still_trains(monkeypatch):
+    monkeypatch.setattr(private, "is_marked_for_xla", fail)
+    with pytest.warns(LayerboardWarning, match="could not add the layers' summaries"):
+        train_op = writing(linear_loss()[0], strict=False)
+    with started() as session:
+        assert session.run(train_op) > session.run(train_op)
+        with pytest.warns(LayerboardWarning, match="no training step was captured"):
+            watcher_of(train_op).finish(session)
+
+
+def test_a_removed_folder_gets_a_new_file():
+    train_op = writing(linear_loss()[0], every=1, strict=False)
+    with started() as session:
+        session.run(train_op)
+        watcher_of(train_op).flush()
+        shutil.rmtree("run")
+        with pytest.warns(LayerboardWarning, match="was removed"):
+            run = (session.run(train_op), finished(train_op, session))[1]
+    assert steps_of(run, "linear/weights") == [1, 2]
+
+
+def test_finish_says_what_is_wrong():
+    train_op = writing(linear_loss()[0], strict=False)
+    with pytest.raises(TypeError, match=r"needs the tf\.Session"):
+        watcher_of(train_op).finish(None)
+    with started() as session, pytest.warns(LayerboardWarning, match="no training step was"):
+        watcher_of(train_op).finish(session)
+    with pytest.warns(LayerboardWarning, match="before the session closes"):
+        watcher_of(train_op).finish(session)
+
+
+def test_drift_in_the_session_s_conversions(monkeypatch):
+    monkeypatch.delattr(session_module, "register_session_run_conversion_functions")
+    monkeypatch.setattr(private, "_register_conversion", private._register_conversion.__wrapped__)
+    with pytest.warns(LayerboardWarning, match="could not follow Session.run") as caught:
+        run = trained(writing(linear_loss()[0], strict=False), 2)
+    assert len(ours(caught)) == 1
+    assert steps_of(run, "linear/weights/updates") == [0, 1]
+
+
+def test_drift_in_an_optimizer():
+    optimizer = tf.train.GradientDescentOptimizer(0.1)
+    del optimizer._learning_rate
+    optimizer._prepare = lambda: setattr(optimizer, "_learning_rate_tensor", tf.constant(0.1))
+    with pytest.warns(LayerboardWarning, match="could not read the learning rate"):
+        run = trained(create_train_op(linear_loss()[0], optimizer, logdir="run"))
+    assert "layerboard/learning_rate" not in run.scalars
+    assert "linear/weights/updates" in run.stats
+
+
+def test_drift_in_operations_leaves_the_summary_op(monkeypatch):
+    loss, _ = linear_loss()
+    tf.train.AdamOptimizer().minimize(loss)
+    monkeypatch.setattr(private, "run_after", lambda op, first: op._renamed(first))
+    with pytest.warns(LayerboardWarning, match="could not attach to the train op"):
+        summary = summarize_layers(loss)
+    with started() as session:
+        assert b"linear/weights/gradients" in session.run(summary)
+
+
+ELSEWHERE = """
+import sys
+import tensorflow.compat.v1 as tf
+
+with tf.Graph().as_default(), tf.Session() as session:
+    tf.saved_model.load(session, ["serve"], "exported")
+    print(session.run("Mean:0"), "layerboard" in sys.modules)
+
+from layerboard.tf1 import optimize_loss
+
+try:
+    tf.layers.dense
+except AttributeError as error:
+    print(error)
+
+tf.disable_v2_behavior()
+train_op = optimize_loss(tf.square(tf.Variable(1.0, name="w")), None, 0.01, "SGD", logdir="cut")
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    for _ in range(3):
+        session.run(train_op)
+    raise KeyboardInterrupt
+"""
+
+
+def test_in_another_process():
+    """An export runs without us, `tf.layers` names its remedy, and Ctrl-C loses nothing."""
+    loss, scale = linear_loss()
+    train_op = writing(loss)
+    summarize_layers(loss)
+    with started() as session:
+        session.run(train_op)
+        expected = session.run(loss)
+        tf.saved_model.simple_save(session, "exported", {"scale": scale}, {"loss": loss})
+    environment = {k: v for k, v in os.environ.items() if k != "TF_USE_LEGACY_KERAS"}
+    done = subprocess.run(
+        [sys.executable, "-c", ELSEWHERE], env=environment, capture_output=True, text=True
+    )
+    assert "KeyboardInterrupt" in done.stderr, done.stderr
+    served, explained = done.stdout.splitlines()
+    assert served == f"{expected!s} False"
+    assert "pip install tf-keras" in explained
+    assert "TF_USE_LEGACY_KERAS=1" in explained
+    assert steps_of(layerboard.read("cut"), "w/weights/updates") == [0, 1, 2]
