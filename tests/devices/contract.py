@@ -184,7 +184,7 @@ class MeterContract:
         assert not self.Meter().measure(self.tensor(normal(1024))).row
 
     def check_on_gpu(self, to_gpu):
-        drawn = [normal(20, 7), normal(300, 256).astype(np.float16), normal(5000, 1000)]
+        drawn = [normal(20, 7), normal(300, 256).astype(np.float16), normal(4200, 1000)]
         meter = self.Meter()
         readings = [meter.measure(to_gpu(each), -1) for each in drawn]
         assert not any(reading.row for reading in readings)

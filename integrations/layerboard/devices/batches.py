@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from layerboard.devices import reduction
-from layerboard.devices.ops import Ops, Tensor
+from layerboard.devices.ops import Ops, Tensor, is_float64
 from layerboard.devices.reduction import RESULT_COLUMNS, Sums
 from layerboard.stats.body import PROBE_SIZE, probe_positions
 from layerboard.stats.reading import Body, Reading, blank_row, finite_count
@@ -118,7 +118,7 @@ class Batches:
             probed = probe_positions(job.shape)
             row[: len(probed)] = probed
         with np.errstate(all="ignore"):
-            bodies = np.array([job.body for job in jobs], "f8" if "64" in str(dtype) else "f4")
+            bodies = np.array([job.body for job in jobs], "f8" if is_float64(dtype) else "f4")
         return self._ops.upload(positions, self._device), self._ops.upload(bodies, self._device)
 
     def _send(self, results: Sequence[Tensor]) -> slice:

@@ -13,6 +13,11 @@ Tensor = Any
 TALLY_GROUP = 1 << 10
 
 
+def is_float64(dtype: Any) -> bool:
+    """Each library has dtypes of its own, but they print alike."""
+    return "float64" in str(dtype)
+
+
 class Ops(Protocol):
     """A block is a matrix of float32s, or of float64s if it comes from them, padded with NaN."""
 

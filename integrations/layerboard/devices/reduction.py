@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerboard.devices.ops import Ops, Tensor
+from layerboard.devices.ops import Ops, Tensor, is_float64
 from layerboard.stats.body import FEWEST_PROBED, body_of
 from layerboard.stats.reading import BODY_BUCKETS, BUCKETS, RARE, ROW, Array, quietly
 
@@ -125,6 +125,6 @@ def _scaled_moments(xp: Tensor, frame: Frame, sums: Sums) -> tuple[Tensor, Tenso
 
 def _scale_for(ops: Ops, low: Tensor, high: Tensor) -> Tensor:
     """A power of two that keeps differences in this range, and their reciprocals, normal floats."""
-    xp, far = ops.xp, 2.0**600 if "64" in str(low.dtype) else 2.0**64
+    xp, far = ops.xp, 2.0**600 if is_float64(low.dtype) else 2.0**64
     magnitude, one = xp.maximum(-low, high), xp.ones_like(low)
     return xp.where(magnitude > far, one / far, xp.where(magnitude < 1 / far, one * far, one))

@@ -43,8 +43,8 @@ class Meter(BaseMeter):
         if tensor.layout not in (torch.strided, torch.jagged) and not tensor.is_mkldnn:
             size = tensor.numel() * (2 if tensor.is_complex() else 1)
             return self._measure_stored(_stored(tensor), size, _NAMES[tensor.dtype])
-        unlike = tensor.is_complex() or tensor.is_nested
-        return super().measure(_plain(tensor), None if unlike else unit_axis)
+        loses_axes = tensor.is_complex() or tensor.is_nested
+        return super().measure(_plain(tensor), None if loses_axes else unit_axis)
 
     def count(self, tensor: Tensor, low: float, high: float) -> Reading:
         """`measure` with the body's range given, so that shards count into common buckets."""
