@@ -1,32 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO_BIN := .venv-demo/bin
+# The pins are for Python 3.11. On another, the demo takes the newest releases that fit.
+DEMO_PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info[:2] == (3, 11)))')
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 
 # Keras picks its backend once per process, so the tests run as several processes.
-SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-tf1 test-core \
-	test-viewer test-numpy-path
-FRAMEWORK_TESTS := torch lightning keras keras2 tf1 viewer
+SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-lightning test-tf1 \
+	test-viewer test-faults test-packaging test-devices test-diagnosis test-core test-numpy-path
 
 .PHONY: test lint bench demo $(SUITES)
 
 test: .venv/ready
-	$(MAKE) -j$(JOBS) --keep-going lint $(SUITES)
+	$(MAKE) -j$(JOBS) --keep-going --no-print-directory lint $(SUITES)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-core: .venv/ready
-	$(PYTEST) $(FRAMEWORK_TESTS:%=--ignore=tests/%)
+$(addprefix test-,core devices diagnosis faults lightning packaging torch viewer): test-%: .venv/ready
+	$(PYTEST) tests/$*
 
 test-numpy-path: .venv/ready
 	LAYERBOARD_KERNEL=numpy $(PYTEST) tests/core tests/torch/test_contract.py
-
-test-torch: .venv/ready
-	$(PYTEST) tests/torch tests/lightning
 
 test-keras-tensorflow test-keras-jax test-keras-torch: test-keras-%: .venv/ready
 	KERAS_BACKEND=$* $(PYTEST) tests/keras
@@ -34,8 +32,19 @@ test-keras-tensorflow test-keras-jax test-keras-torch: test-keras-%: .venv/ready
 test-tf1: .venv/ready
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1 tests/keras2
 
-test-viewer: .venv/ready
-	$(PYTEST) tests/viewer
+bench: .venv/ready
+	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
+	$(BIN)/python -m benchmarks $(PARTS)
+
+demo: .venv-demo/ready
+	KERAS_BACKEND=jax $(DEMO_BIN)/python examples/keras_digits.py
+	KERAS_BACKEND=jax $(DEMO_BIN)/python examples/keras_digits.py --broken
+	$(DEMO_BIN)/layerboard show logs/demo
+
+.venv-demo/ready: pyproject.toml constraints.txt
+	test -d .venv-demo || $(PYTHON) -m venv .venv-demo
+	$(DEMO_BIN)/pip install -q $(DEMO_PINS) -e ".[keras,viewer]" jax scikit-learn
+	touch $@
 
 .venv/ready: pyproject.toml setup.py constraints.txt $(wildcard core/layerboard/stats/_*.[ch])
 	test -d .venv || $(PYTHON) -m venv .venv

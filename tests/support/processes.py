@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def python_processes(arguments, environments=({},), timeout=240):
+def python_processes(arguments, environments=({},), timeout=300):
     """Run Python once in each environment, all at the same time. Returns each one's output."""
     shared = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     logs = [Path(f"process_{number}.log") for number in range(len(environments))]

@@ -117,3 +117,24 @@ def test_activation_checkpointing_counts_each_layer_once(mode, noisy):
         assert_solves_problem(run, 3)
         norm = gradient_norm(Problem().expected(1)[0])
         assert run.scalars["layerboard/gradient_norm"].values[0] == pytest.approx(norm, rel=1e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_forward_overflow_is_reported_though_the_scaler_skips_every_step(fused):
+    optimizer = problem_optimizer(model := problem_model(), fused=fused)
+    model.hidden.weight.data *= 1e6
+    scaler = torch.amp.GradScaler("cpu")
+
+    def fit():
+        with watching(model):
+            for step in range(3):
+                optimizer.zero_grad()
+                with torch.autocast("cpu", torch.float16):
+                    loss = problem_loss(model, step)
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+
+    with pytest.warns(layerboard.LayerboardWarning, match="non-finite in hidden"):
+        fit()
+    assert list(layerboard.read("run").stats["hidden/activations"].steps) == [0]

@@ -2,7 +2,7 @@
 
 from layerboard.notices import needs
 
-with needs("lightning", "lightning", "torch"):
+with needs("lightning", "lightning", "torch", "fsspec"):
     from layerboard.lightning.logger import BoardLogger
 
 __all__ = ["BoardLogger"]

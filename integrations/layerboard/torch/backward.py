@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from layerboard.notices import Notices
 from layerboard.torch import internals
 from layerboard.torch.inventory import Inventory, Weight
 from layerboard.torch.shards import is_partial, local_part
+from torch import Tensor
 
 
 class BackwardWatch:

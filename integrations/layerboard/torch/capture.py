@@ -5,20 +5,20 @@ import zlib
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
-
 from layerboard.devices.torch import Meter
 from layerboard.events.table import Facts
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import Sample
+from layerboard.stats.reading import stack
 from layerboard.torch import internals, shards
 from layerboard.torch.backward import BackwardWatch, gradient_norms
 from layerboard.torch.inventory import Inventory, Weight
-from layerboard.torch.observer import Observer
+from layerboard.torch.observer import Activations, Observer
 from layerboard.torch.optimizers import Optimizers, held_by
 from layerboard.torch.parameters import ParameterReader
 from layerboard.torch.ranks import Ranks
+from torch import nn
+from torch.optim import Optimizer
 
 # Norms are summed in float32, whose squares leave its range beyond these.
 _FLOAT32_NORMS = (1e-18, 1e18)
@@ -45,7 +45,9 @@ class Capture:
         self.backward = BackwardWatch(
             self.inventory, recorder.notices, "gradients" in recorder.options.kinds
         )
-        self.observer = Observer(self.inventory, recorder, self._meter, self.backward)
+        self.observer = Observer(
+            self.inventory, recorder, self._meter if rank == 0 else None, self.backward
+        )
         self._step: _Step | None = None
         self._described: object = None
         self._steps_unseen = 0
@@ -70,15 +72,15 @@ class Capture:
 
     def is_due(self, step: int) -> bool:
         if self.is_shared(step):
-            return (self.ranks.is_first and self._recorder.is_due(step)) or self.is_sharded()
+            return True
+        # Only the first rank hears of a NaN loss, and it cannot measure shards alone.
         return self._recorder.is_due(step) and self.ranks.is_first and not self.is_sharded()
 
     def arm(self) -> None:
         """Watch the passes that lead to the next update."""
         with self._guard:
             self.backward.arm()
-            if self.ranks.is_first:
-                self.observer.arm()
+            self.observer.arm()
 
     def disarm(self) -> None:
         self.observer.disarm()
@@ -123,12 +125,7 @@ class Capture:
     def take_activations(self) -> None:
         """Add the passes since the last update. A later optimizer adds only layers not yet seen."""
         with self._guard:
-            activations = self.observer.take()
-            if self._step is not None:
-                sample = self._step.reader.sample
-                sample.activations |= {
-                    k: v for k, v in activations.items() if k not in sample.activations
-                }
+            self._add_activations(self.observer.take())
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         if (step := self._step) is None:
@@ -163,6 +160,19 @@ class Capture:
                 self._commit(sample)
                 self._notice_unseen()
 
+    def commit_if_broken(self, step: int, activations: Activations) -> None:
+        """Keep a step that made no update if its forward pass overflowed, as all may from now on."""
+        with self._guard:
+            self._meter.collect()
+            readings = [each for parts in activations.values() for each in parts]
+            rows = stack(readings)
+            if (rows["nan"].any() or rows["inf"].any()) and not (
+                self.has_stepped or self.is_sharded()
+            ):
+                self.open(step)
+                self._add_activations(activations)
+                self.commit(skipped=True)
+
     def abandon(self) -> None:
         self._step = None
 
@@ -181,6 +191,11 @@ class Capture:
             self.ranks.run_on_first(self._recorder.deliver)
         else:
             self._recorder.deliver()
+
+    def _add_activations(self, activations: Activations) -> None:
+        if self._step is not None:
+            for key, readings in activations.items():
+                self._step.reader.sample.activations.setdefault(key, readings)
 
     def _reader(self, sample: Sample) -> ParameterReader:
         return ParameterReader(sample, self._recorder, self._meter, self.ranks)
@@ -227,8 +242,7 @@ class Capture:
     def _notice_unseen(self) -> None:
         options = self._recorder.options
         expected = "activations" in options.kinds and options.replay and not internals.missing
-        seen = self.observer.saw_forward or not self.ranks.is_first
-        self._steps_unseen = self._steps_unseen + 1 if expected and not seen else 0
+        self._steps_unseen += expected and self.ranks.is_first and not self.observer.saw_forward
         if self._steps_unseen > 1:
             self._recorder.notices.warn(
                 "no forward pass of the model was seen, so there are no activations. Call it as "

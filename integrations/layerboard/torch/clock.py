@@ -3,12 +3,12 @@
 import weakref
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
-
 from layerboard.torch import optimizers
 from layerboard.torch.capture import Capture
+from layerboard.torch.observer import Activations
 from layerboard.torch.optimizers import held_by, overflowed
+from torch import Tensor
+from torch.optim import Optimizer
 
 # Steps that another optimizer may take before the leading one is taken to have retired.
 _LONGEST_PAUSE = 64
@@ -36,6 +36,7 @@ class Clock:
         else:
             capture.observer.on_forward = self._after_forward
             capture.backward.on_end = self._after_backward
+        capture.observer.on_discard = self._after_skip
         optimizers.listen(self)
         self.prepare()
 
@@ -112,6 +113,10 @@ class Clock:
             self._capture.open(self._count)
             self._capture.before_update(None)
 
+    def _after_skip(self, activations: Activations) -> None:
+        if self._sampling:
+            self._capture.commit_if_broken(self._count, activations)
+
     def _leads(self, optimizer: Optimizer) -> bool:
         return self._leader is not None and self._leader() is optimizer
 
@@ -137,7 +142,9 @@ class Clock:
         if self._leads(optimizer):
             self._commit_if_stepped()
             capture.abandon()
-            if self._sampling and not overflowed(optimizer):
+            if self._sampling and overflowed(optimizer):
+                self._after_skip(capture.observer.take())
+            elif self._sampling:
                 capture.open(self._count)
         capture.take_activations()
         if not (capture.is_open and overflowed(optimizer)):

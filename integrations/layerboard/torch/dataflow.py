@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
-
 from layerboard.layers import Call, activation_named
 from layerboard.torch import internals
 from layerboard.torch.inventory import Entry
 from layerboard.torch.outputs import tensors_in
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 # The calls and model inputs from which a tensor was computed.
 Sources = frozenset[int | str]

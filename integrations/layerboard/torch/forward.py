@@ -4,8 +4,6 @@ import contextlib
 import weakref
 from typing import Any
 
-from torch import Tensor, nn
-
 from layerboard.devices.torch import Meter
 from layerboard.notices import Notices
 from layerboard.recorder.tags import MOST_ACTIVATIONS
@@ -15,6 +13,7 @@ from layerboard.torch.dataflow import DataFlow
 from layerboard.torch.inventory import Entry
 from layerboard.torch.outputs import tensors_in
 from layerboard.torch.shards import local_activation
+from torch import Tensor, nn
 
 # In inference these take a fused path, with other rounding, unless a function mode is active.
 _FUSED_IN_INFERENCE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

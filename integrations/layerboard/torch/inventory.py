@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import nn
-
 from layerboard.layers import ROOT, Layer, Parameter, Shape, activation_named, kind_of
 from layerboard.recorder.sample import ParameterId
 from layerboard.recorder.selection import Selection
 from layerboard.torch import internals
+from torch import nn
 
 _PARAMETRIZATIONS = "parametrizations"
 _CHANNELS_FIRST = (nn.modules.batchnorm._NormBase, nn.GroupNorm)

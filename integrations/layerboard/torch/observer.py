@@ -12,8 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-
 from layerboard.devices.torch import Meter
 from layerboard.layers import ROOT, Call
 from layerboard.recorder.recorder import Recorder
@@ -25,10 +23,13 @@ from layerboard.torch.dataflow import DataFlow
 from layerboard.torch.forward import Forward
 from layerboard.torch.inventory import Entry, Inventory
 from layerboard.torch.outputs import tensors_in
+from torch import nn
 
 # Outermost calls kept for one step. A loop that never steps keeps only the latest.
 _MOST_KEPT = 4096
 _REPLAY_REMEDY = "Its activations are left out. Pass replay=False to stop trying."
+
+Activations = dict[tuple[str, int], list[Reading]]
 
 
 class _ThreadState(threading.local):
@@ -39,12 +40,16 @@ class _ThreadState(threading.local):
 
 class Observer:
     def __init__(
-        self, inventory: Inventory, recorder: Recorder, meter: Meter, backward: BackwardWatch
+        self, inventory: Inventory, recorder: Recorder, meter: Meter | None, backward: BackwardWatch
     ) -> None:
+        """With no `meter`, as on ranks above 0, it only looks out for backward passes."""
+        self._is_silent = meter is None
         self.calls: list[Call] = []
         self.saw_forward = False
         # For loops with no backward pass: called after any pass that the model makes in training.
         self.on_forward: Callable[[], None] | None = None
+        # Gets the activations of passes whose gradients were thrown away.
+        self.on_discard: Callable[[Activations], None] = lambda _: None
         self._inventory = inventory
         self._recorder = recorder
         self._meter = meter if "activations" in recorder.options.kinds else None
@@ -61,14 +66,13 @@ class Observer:
 
     def arm(self) -> None:
         self._layers_checked = False
-        if self._meter is not None or not self.calls:
-            internals.add_tap(self._tap)
+        internals.add_tap(self._tap)
 
     def disarm(self) -> None:
         internals.remove_tap(self._tap)
         self.take()
 
-    def take(self) -> dict[tuple[str, int], list[Reading]]:
+    def take(self) -> Activations:
         """The activations of the passes that have counted since the last call."""
         kept = [self._kept[order] for order in sorted(self._kept)]
         if not kept and self._unreached and self.on_forward:
@@ -85,7 +89,11 @@ class Observer:
     def replay(self, module: nn.Module, run: Callable[[], object]) -> None:
         """Count a replay of `run`, which stands for a compiled pass that we cannot see into."""
         forward = self._begin(is_root=True, training=True)
-        self._replay(forward, module, run)
+        internals.add_tap(self._tap)
+        try:
+            self._replay(forward, module, run)
+        finally:
+            internals.remove_tap(self._tap)  # the compiler need never know
         self._keep([(self._count, forward)], self._backward.finished)
 
     def _tap(
@@ -145,7 +153,7 @@ class Observer:
                 self._inventory.find_layers()
                 self._layers_checked = True
         flow = None
-        if not self.calls:
+        if not self.calls and not self._is_silent:
             # Modules called one by one, as a training step may do, share one flow.
             flow = DataFlow() if is_root else self._flow or DataFlow()
             self._flow = None if is_root else flow
@@ -194,7 +202,8 @@ class Observer:
 
     def _replay(self, forward: Forward, module: nn.Module, run: Callable[[], object]) -> None:
         notices, thread = self._recorder.notices, self._thread
-        if not self._recorder.options.replay or self._inventory.is_lazy():
+        has_purpose = self._meter is not None or forward.flow is not None
+        if not (has_purpose and self._recorder.options.replay) or self._inventory.is_lazy():
             return
         if replay.talks_to_other_ranks(module):
             notices.warn(
@@ -237,7 +246,7 @@ class Observer:
     def _reached(self, waiting: list[tuple[int, Forward]], batch: int, gradients: object) -> None:
         with self._recorder.notices.guard("follow a backward pass"):
             if self._backward.gradients_were_reset():
-                self._kept.clear()
+                self.on_discard(self.take())
             self._keep(waiting, batch)
             waiting.clear()
             self._backward.await_end()
@@ -248,9 +257,9 @@ class Observer:
             del self._kept[next(iter(self._kept))]
 
 
-def _number(kept: list[tuple[int, Forward]]) -> dict[tuple[str, int], list[Reading]]:
+def _number(kept: list[tuple[int, Forward]]) -> Activations:
     """Number each layer's outputs within a pass: a call of the root, or all up to a backward."""
-    activations: dict[tuple[str, int], list[Reading]] = {}
+    activations: Activations = {}
     counts: dict[str, int] = {}
     previous = None
     for batch, forward in kept:

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from layerboard.torch import internals
+from layerboard.torch.inventory import Inventory
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-
-from layerboard.torch import internals
-from layerboard.torch.inventory import Inventory
 
 
 def held_by(optimizer: Optimizer) -> set[int]:

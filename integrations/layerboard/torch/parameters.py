@@ -5,8 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from layerboard.devices.torch import Meter
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
@@ -14,6 +12,7 @@ from layerboard.stats.reading import Reading
 from layerboard.torch import internals, shards
 from layerboard.torch.inventory import Weight
 from layerboard.torch.ranks import Ranks
+from torch import Tensor
 
 
 class ParameterReader:

@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-
 from layerboard.events.writer import Writer
 from layerboard.torch import internals
 

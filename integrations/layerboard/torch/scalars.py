@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from layerboard.recorder.log import Scalar
 from layerboard.tensors import as_number
+from torch import Tensor
 
 
 def as_scalars(values: Mapping[str, Any]) -> dict[str, Scalar]:

@@ -9,15 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-
 from layerboard.devices.torch import Meter
 from layerboard.stats import pooling
 from layerboard.stats.reading import Array, Reading
 from layerboard.stats.sampling import update_stride
+from torch import Tensor, nn
 
 _PLAIN = (Tensor, nn.Parameter, type(None))
 

@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-from torch.optim import Optimizer
-
 from layerboard import lifetime
 from layerboard.diagnosis.finding import Finding
 from layerboard.events.writer import Writer
@@ -21,6 +18,8 @@ from layerboard.torch.clock import Clock
 from layerboard.torch.optimizers import held_by
 from layerboard.torch.ranks import SilentWriter, current_rank
 from layerboard.torch.scalars import as_scalars
+from torch import nn
+from torch.optim import Optimizer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -125,6 +124,7 @@ class Watcher:
         self._recorder.scalars(at, values, quiet=may_repeat)
         if clock:
             clock.reconsider()
+            self._recorder.deliver()
 
     def step(self) -> None:
         """Count a step, in a loop that has no optimizer. Call it after each update."""

@@ -1,0 +1,1 @@
+"""What layerboard costs. `python -m benchmarks` measures it."""

@@ -1,0 +1,98 @@
+"""`Board` on the backend that KERAS_BACKEND names, beside Keras's own callback."""
+
+import sys
+
+import keras
+import numpy as np
+from keras import layers
+
+from benchmarks import measure
+from benchmarks.measure import report
+from layerboard.keras import Board
+
+RANDOM = np.random.default_rng(0)
+
+
+def cnn():
+    stack = [keras.Input((28, 28, 1))]
+    for channels in (32, 64):
+        stack += [layers.Conv2D(channels, 5, padding="same", activation="relu"), layers.MaxPool2D()]
+    stack += [layers.Flatten(), layers.Dense(1024, "relu"), layers.Dense(10)]
+    return (
+        keras.Sequential(stack),
+        RANDOM.normal(size=(100, 28, 28, 1)),
+        RANDOM.integers(10, size=100),
+    )
+
+
+def transformer():
+    tokens = keras.Input((128,), dtype="int32")
+    x = layers.Embedding(256, 256)(tokens)
+    for _ in range(4):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(256)(layers.Dense(1024, "relu")(x)))
+    return keras.Model(tokens, layers.Dense(256)(x)), *RANDOM.integers(256, size=(2, 8, 128))
+
+
+def deep(depth=100):
+    dense = [layers.Dense(64, "tanh", kernel_initializer="orthogonal") for _ in range(depth)]
+    model = keras.Sequential([keras.Input((64,)), *dense])
+    return model, RANDOM.normal(size=(64, 64)), RANDOM.integers(64, size=64)
+
+
+def build(name):
+    model, x, y = {"cnn": cnn, "transformer": transformer, "deep": deep, "tiny": lambda: deep(1)}[
+        name
+    ]()
+    model.compile(keras.optimizers.Adam(1e-4), keras.losses.SparseCategoricalCrossentropy(True))
+    return model, x.astype(model.inputs[0].dtype), y
+
+
+class Clock(keras.callbacks.Callback):
+    def __init__(self, stopwatch):
+        super().__init__()
+        self.on_train_batch_begin = self.on_epoch_end = stopwatch
+
+
+def time_steps(name, steps, options):
+    model, x, y = build(name)
+    stopwatch = measure.Stopwatch()
+    callbacks = [Clock(stopwatch)]
+    if options is not None:
+        callbacks.append(board := Board(strict=True, **options))
+        stopwatch.flush = board._recorder.flush
+    if keras.backend.backend() == "jax":
+        # JAX returns before a step is done, which would put its time in the next one.
+        callbacks.append(
+            keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: float(logs["loss"]))
+        )
+    data = np.concatenate([x] * steps), np.concatenate([y] * steps)
+    model.fit(*data, batch_size=len(x), shuffle=False, verbose=0, callbacks=callbacks)
+    return stopwatch.steps
+
+
+def against_the_stock_callback(name):
+    model = build(name)[0]
+    stock = keras.callbacks.TensorBoard("stock", histogram_freq=1, write_graph=False)
+    stock.set_model(model)
+    theirs = measure.best(lambda: stock.on_epoch_end(0), 3)
+    ours = measure.sample_cost(time_steps(name, 61, {"every": 2, "kinds": "weights"}))[1]
+    figure = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.0f} ms"
+    report(
+        f"{name}: weights alone, against keras.callbacks.TensorBoard",
+        figure,
+        "50x",
+        theirs >= 50 * ours,
+    )
+
+
+def main():
+    measure.report_adapter(time_steps, 0.02, steps=(25, 25, 61))
+    if keras.backend.backend() == "tensorflow":
+        for name in measure.MODELS:
+            against_the_stock_callback(name)
+    measure.report_memory("benchmarks.keras_costs", ("cnn", "transformer"))
+
+
+if __name__ == "__main__":
+    measure.print_peak_memory(time_steps) if sys.argv[1:] else main()

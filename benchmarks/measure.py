@@ -1,0 +1,123 @@
+"""Timing and reporting. Times are CPU time of the whole process, so background threads count."""
+
+import os
+import subprocess
+import sys
+import time
+import timeit
+from pathlib import Path
+
+import numpy as np
+
+from layerboard.recorder.schedule import Schedule
+
+MODELS = ("cnn", "transformer", "deep")
+# The shortest run in which the dense opening samples are not most of the cost.
+RUN_STEPS = 1000
+_WARM_UP = 4
+
+
+def best(action, repeat=7):
+    return min(timeit.repeat(action, timer=time.process_time, number=1, repeat=repeat))
+
+
+def report(what, figure, target=None, met=None):
+    verdict = "" if target is None else f"  [target {target}: {'met' if met else 'MISSED'}]"
+    print(f"{what:<62}{figure}{verdict}", flush=True)
+
+
+class Stopwatch:
+    """Call it before each step and after the last. It waits for background work, to count it."""
+
+    def __init__(self):
+        self.flush = lambda: None
+        self._marks = []
+
+    def __call__(self, *_):
+        self.flush()
+        self._marks.append(time.process_time())
+
+    @property
+    def steps(self):
+        return np.diff(self._marks)
+
+
+def sample_cost(steps):
+    """From a run with every second step sampled: the time of a step, and what a sample adds.
+
+    Each sampled step is compared with its two neighbours, which cancels a drifting machine.
+    """
+    plain, sampled = steps[_WARM_UP + 1 :: 2], steps[_WARM_UP + 2 :: 2]
+    added = [
+        each - (before + after) / 2
+        for each, before, after in zip(sampled, plain, plain[1:], strict=False)
+    ]
+    return float(np.median(plain)), float(np.median(added))
+
+
+def report_adapter(time_steps, limit, steps=(41, 41, 101)):
+    """`time_steps(model, steps, options)` trains, unwatched if `options` is None, and times each."""
+    plain, watched = [], []
+    for _ in range(5):
+        plain.append(np.median(time_steps("tiny", 400, None)[_WARM_UP:]))
+        watched.append(np.median(time_steps("tiny", 400, {"every": 10**6})[_WARM_UP:]))
+    idle = max(min(watched) - min(plain), 0.0)
+    noise = max(plain) - min(plain)
+    report(
+        "a step that is not sampled, tiny model",
+        f"+{idle * 1e6:.1f} µs on {min(plain) * 1e6:.0f} µs",
+    )
+
+    samples = 1 + sum(step in Schedule(None, 0) for step in range(RUN_STEPS))
+    costs = {}
+    for model, count in zip(MODELS, steps, strict=True):
+        start = time_steps(model, _WARM_UP, None).sum()
+        times = time_steps(model, count, {"every": 2})
+        step, added = costs[model] = sample_cost(times)
+        once = times[:_WARM_UP].sum() - start - added * _WARM_UP / 2
+        report(
+            f"{model}: a sample",
+            f"+{added * 1e3:.2f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s",
+        )
+        share = (samples * added + RUN_STEPS * idle) / (RUN_STEPS * step)
+        target = (f"< {limit:.0%}", share < limit) if model != "deep" else ()
+        report(f"{model}: {RUN_STEPS} steps at the default schedule", f"+{share:.2%}", *target)
+    fastest = min(step for step, _ in costs.values())
+    figure = f"{idle / fastest:.2%} of the fastest; tiny runs differ by {noise * 1e6:.1f} µs"
+    report("a step that is not sampled", figure, "within noise", idle <= noise)
+    return costs
+
+
+def report_memory(module, models=MODELS, limit=None):
+    """`python -m module MODEL [watched]` must call `print_peak_memory`."""
+    # Without a fixed threshold, the allocator's habits vary more than what is measured.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "0"}
+    for model in models:
+        plain, watched = (
+            float(
+                subprocess.check_output(
+                    [sys.executable, "-m", module, model, *flag], env=environment
+                ).split()[-1]
+            )
+            for flag in ([], ["watched"])
+        )
+        share = watched / plain - 1
+        figure = f"{watched - plain:+.1f} MB on {plain:.0f} MB, {share:+.1%}"
+        report(
+            f"{model}: peak memory", figure, *((f"< {limit:.0%}", share < limit) if limit else ())
+        )
+
+
+def print_peak_memory(time_steps):
+    """The most that training adds to a process in which all the code has already run once."""
+    model, options = sys.argv[1], {"every": 2} if sys.argv[2:] else None
+    time_steps("tiny", 3, {"every": 2})
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _megabytes("VmRSS")
+    time_steps(model, 5, options)
+    print(_megabytes("VmHWM") - before)
+
+
+def _megabytes(field):
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) / 1024
