@@ -3,7 +3,6 @@
 import importlib
 import numbers
 import operator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def as_array(value: Any, name: str) -> Array:
 def measure_any(value: Any, name: str) -> Reading:
     """Measure a tensor where it lies."""
     value = _unwrapped(value)
-    if not (device := _device_module(type(value))):
+    if not (device := _device_module(value)):
         return host.measure(as_array(value, name))
     meter = device.Meter()
     try:
@@ -66,7 +65,7 @@ def measure_any(value: Any, name: str) -> Reading:
 
 def _on_host(value: Any) -> Any:
     value = _unwrapped(value)
-    if device := _device_module(type(value)):
+    if device := _device_module(value):
         return device.to_numpy(value)
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {float, int}:
         return [_on_host(each) for each in value]
@@ -85,10 +84,9 @@ def _unwrapped(value: Any) -> Any:
     return getattr(value, "value", value) if type(value).__module__.startswith("keras.") else value
 
 
-@lru_cache(maxsize=256)
-def _device_module(kind: type) -> Any:
-    """The module of `layerboard.devices` for this type, whose library is therefore loaded."""
-    for base in kind.__mro__:
+def _device_module(value: object) -> Any:
+    """The module of `layerboard.devices` for this value, whose library is therefore loaded."""
+    for base in type(value).__mro__:
         if library := _DEVICE_MODULES.get(base.__module__.partition(".")[0]):
             return importlib.import_module(f"layerboard.devices.{library}")
     return None

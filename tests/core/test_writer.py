@@ -139,6 +139,16 @@ def test_the_caller_may_choose_the_buckets(writer, values, options, buckets):
         assert_buckets_are_exact(logged, values)
 
 
+def test_numpy_may_be_set_to_raise(writer):
+    extremes = np.array([[5e-324, 1e-300], [-1e308, 1e308]])
+    with np.errstate(all="raise"):
+        writer.add_histogram("joined", extremes[0], max_bins=3)
+        writer.add_histogram("even", extremes, bins=3)
+        writer.add_image("image", extremes)
+        writer.add_image("signed", np.ones((2, 2), np.int8))
+        assert set(run_of(writer).histograms) == {"joined", "even"}
+
+
 def test_what_is_logged_is_the_value_at_the_call(writer):
     values, image = np.ones(4), np.ones((2, 2), np.uint8)
     writer.add_histogram("h", values, 0)

@@ -85,8 +85,7 @@ def test_a_live_run_goes_up_unasked_and_can_be_followed(s3, monkeypatch):
     recorder.finish()
 
 
-def test_each_byte_is_sent_once(s3, monkeypatch):
-    monkeypatch.setattr(uploads, "SEGMENT_BYTES", 1000)
+def test_each_byte_is_sent_once(s3):
     with Writer(s3.url, strict=True) as writer:
         for start in range(0, 2000, 100):
             log(writer, range(start, start + 100))
@@ -111,6 +110,8 @@ def test_an_outage_in_the_middle_warns_once_and_loses_nothing(s3, kind, monkeypa
     log(writer, range(10))
     writer.flush()
     random_state = random.getstate()
+    monkeypatch.setattr(uploads, "SEGMENT_BYTES", 100)
+    monkeypatch.setattr(uploads, "LONGEST_RETRY_SECONDS", 0.1)
 
     def log_through_the_outage():
         with outage(s3, kind), monkeypatch.context() as impatient:
@@ -120,6 +121,7 @@ def test_an_outage_in_the_middle_warns_once_and_loses_nothing(s3, kind, monkeypa
                 log(writer, range(start, start + 10))
                 writer.flush()
             assert random.getstate() == random_state
+            assert len(list(s3.spool.glob("layerboard-*/*"))) >= 3
         # No flush: the retry comes by itself.
         wait_until(lambda: len(steps(s3.url)) == 40)
         log(writer, range(40, 50))
@@ -134,10 +136,12 @@ def test_an_outage_in_the_middle_warns_once_and_loses_nothing(s3, kind, monkeypa
 
 def test_the_last_segment_goes_up_at_exit(s3):
     code = """
-        import gc
+        import gc, random
+        random_state = random.getstate()
         Writer("local")
         Writer(sys.argv[1]).add_scalar("x", 0, 0)
         gc.collect()
+        assert random.getstate() == random_state
         # The last upload must look the host up again, as after an idle minute.
         import aiohttp.connector
         aiohttp.connector._DNSCacheTable.__contains__ = lambda *_: False

@@ -9,7 +9,7 @@ import numpy as np
 
 from layerboard.events import messages, summaries
 from layerboard.events.messages import Columns, Event, Value, field_header, text_of, utf8
-from layerboard.stats.reading import BUCKETS, Array, edges, finite_count
+from layerboard.stats.reading import BUCKETS, Array, edges, finite_count, quietly
 
 # Starts the event that holds a sample's histograms, so a reader can pass over it unparsed.
 SAMPLE_MARK: bytes = Event(source_metadata={"writer": "layerboard"}).SerializeToString()
@@ -64,11 +64,11 @@ def time_of_sample(payload: bytes) -> tuple[int, float]:
     return event.step, event.wall_time
 
 
+@quietly
 def encode_rows(tags: Sequence[str], rows: Array) -> bytes:
     """A summary with the histogram of each row that has a finite value."""
     exact, first, last = _triples(rows)
-    with np.errstate(over="ignore"):
-        compact = exact.astype(np.float32)
+    compact = exact.astype(np.float32)
     # float32 halves the size, and serves unless it would merge edges or make one infinite.
     body = compact[:, 1:-1]
     apart = (body[..., 0] < body[..., 1]).all(axis=1) | (rows["min"] == rows["max"])
@@ -92,12 +92,14 @@ def encode(tag: str, triples: Array) -> bytes:
     return _prefix(tag, len(triples), triples.itemsize) + triples.tobytes()
 
 
+@quietly
 def of_row(row: Array) -> Array:
     """The triples of one measured row."""
     triples, first, last = _triples(row)
     return triples[0, first[0] : last[0] if finite_count(row)[0] else 0]
 
 
+@quietly
 def with_bins(values: Array, bins: Any) -> Array:
     """The triples of a number of even buckets, or of edges, stretched to hold every value."""
     finite = values[np.isfinite(values)].astype(np.float64)

@@ -5,20 +5,20 @@ import zlib
 
 import numpy as np
 
-from layerboard.stats.reading import Array
+from layerboard.stats.reading import Array, quietly
 
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _GRID_COLUMNS = 8
 
 
+@quietly
 def to_pixels(image: Array, layout: str) -> Array:
     """Bytes as height x width x channels. Floats span 0 to 1, and a batch becomes a grid."""
     layout = layout.upper()
     if image.ndim == 2 and layout == "CHW":
         layout = "HW"
-    if not {"H", "W"} <= set(layout) <= set("NCHW") or not image.ndim == len(set(layout)) == len(
-        layout
-    ):
+    axes = set(layout)
+    if not ({"H", "W"} <= axes <= set("NCHW") and image.ndim == len(axes) == len(layout)):
         raise ValueError(
             f"an image of shape {image.shape} does not fit dataformats={layout!r}. "
             "Name each axis once: 'CHW', 'HWC', 'HW', 'NCHW' or 'NHWC'."
@@ -34,7 +34,7 @@ def to_pixels(image: Array, layout: str) -> Array:
         )
     if batch.dtype.kind not in "iu":
         batch = np.nan_to_num(batch.astype(np.float32)).clip(0, 1) * 255
-    return _grid(batch.clip(0, 255).astype(np.uint8))
+    return _grid(batch.astype(np.float32, copy=False).clip(0, 255).astype(np.uint8))
 
 
 def encode_png(pixels: Array) -> bytes:

@@ -69,18 +69,17 @@ def _declare() -> descriptor_pool.DescriptorPool:
 
 
 _POOL = _declare()
-
-
-def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"layerboard.{name}"))
-
-
-Event = _message("Event")
-Summary = _message("Summary")
-Value = _message("Value")
-Columns = _message("Columns")
-Graph = _message("Graph")
-HParamsData = _message("HParamsData")
+# All are kept: protobuf 4 crashes on a nested message whose class has been collected.
+_CLASSES: dict[str, Any] = {
+    name: message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"layerboard.{name}"))
+    for name in _SCHEMA
+}
+Event = _CLASSES["Event"]
+Summary = _CLASSES["Summary"]
+Value = _CLASSES["Value"]
+Columns = _CLASSES["Columns"]
+Graph = _CLASSES["Graph"]
+HParamsData = _CLASSES["HParamsData"]
 
 
 def utf8(text: str) -> bytes:
