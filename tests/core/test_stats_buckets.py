@@ -26,7 +26,8 @@ RANDOM = np.random.default_rng
 
 def stored(reading):
     """The left edges, right edges and counts that an event file would hold, or None."""
-    event = messages.Event.FromString(sample_event(0, 0.0, ["tag"], stack([reading])))
+    with np.errstate(all="raise"):
+        event = messages.Event.FromString(sample_event(0, 0.0, ["tag"], stack([reading])))
     for value in event.summary.value:
         dtype = np.float32 if value.tensor.dtype == messages.FLOAT32 else np.float64
         return np.frombuffer(value.tensor.tensor_content, dtype).reshape(-1, 3).T.astype(float)
