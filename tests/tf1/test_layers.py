@@ -216,6 +216,15 @@ def test_frozen_unused_and_side_layers():
     assert run._tables[0].facts.disconnected == ["side/weights", "side/biases"]
 
 
+def test_an_unrolled_cell_has_its_output_for_each_step():
+    outputs, _ = tf.nn.static_rnn(tf.nn.rnn_cell.LSTMCell(3), [inputs(2, 4)] * 2, dtype=tf.float32)
+    expected = {
+        "rnn.lstm_cell/activations": outputs[0],
+        "rnn.lstm_cell/activations_1": outputs[1],
+    }
+    assert summarized(outputs[0] + outputs[1], expected).layers[0].kind == "recurrent"
+
+
 def test_a_class_selects_layers():
     x = tf.layers.conv2d(inputs(2, 4, 4, 1), 2, 3, name="convolution")
     run = summarized(tf.layers.dense(x, 2), exclude=tf.layers.Dense)
@@ -273,6 +282,14 @@ def test_a_layer_out_of_reach_has_weights_gradients_and_one_notice(place):
     assert_logged(run, "inside/weights", 0, values(4, 4))
     assert_logged(run, "inside/weights/gradients", 0, gradient)
     assert [each.inputs for each in run.layers] == [(), ("inside",)]
+
+
+def test_under_a_strategy_there_is_a_notice():
+    with (
+        tf.distribute.OneDeviceStrategy("/cpu:0").scope(),
+        pytest.warns(LayerboardWarning, match="no layer is logged.*strategy"),
+    ):
+        summarize_layers(mean_square(variable(2)))
 
 
 def test_a_train_op_inside_a_branch_trains_with_a_notice():

@@ -169,6 +169,14 @@ def test_summaries_that_the_step_cannot_give_are_skipped_with_a_notice():
         assert "OptimizeLoss/loss" in finished(train_op, session).scalars
 
 
+def test_layers_behind_a_placeholder_s_default_need_no_feed():
+    base = tf.layers.dense(tf.placeholder(tf.float32, [None, 5]), 3, trainable=False, name="base")
+    cached = tf.placeholder_with_default(base, [None, 3])
+    loss = mean_square(tf.layers.dense(cached, 2, name="head"))
+    run = trained(writing(loss), feed={cached: values(4, 3)})
+    assert [each.name for each in run.layers] == ["head"]
+
+
 def test_under_a_monitored_session():
     class Finish(tf.train.SessionRunHook):
         def end(self, session):

@@ -1,6 +1,7 @@
 """Without a `logdir`, the summaries come out of the user's own `merge_all()`."""
 
 import os
+import threading
 import time
 
 import numpy as np
@@ -117,13 +118,14 @@ def test_a_fed_learning_rate_is_not_needed():
         assert "linear/weights" in written([session.run(tf.summary.merge_all())]).stats
 
 
-def test_findings_reach_the_user():
+def test_findings_reach_the_user_on_the_training_thread():
     loss, scale = linear_loss()
     found = []
-    train_op = optimize_loss(loss, None, 0.1, "SGD", on_finding=found.append)
+    summarize_layers(loss, on_finding=lambda each: found.append((each, threading.get_ident())))
+    train_op = descent().minimize(loss)
     with started() as session, pytest.warns(LayerboardWarning, match="non-finite in linear"):
         session.run([train_op, tf.summary.merge_all()], {scale: np.nan})
-    assert found == watcher_of(train_op).findings != []
+    assert found == [(*watcher_of(train_op).findings, threading.get_ident())]
     assert watcher_of(train_op).logdir is None
 
 

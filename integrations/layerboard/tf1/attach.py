@@ -68,6 +68,7 @@ class _Attachment:
         self._summarizer = Monitor(graph, options)
         self._variables = [variable for _, variable in pairs] if pairs else tf.trainable_variables()
         self._first: list[tf.Operation] = []
+        self._has_train_op = False
         self._needed = ancestors([loss], control=True)
         with self._summarizer.notices.guard("take the layers' gradients"):
             with our_scope(graph):
@@ -79,7 +80,7 @@ class _Attachment:
         self.summary = tf.constant(b"") if summary is None else summary
         self._summarizer.hand_out(self.summary)
         if self._writer:
-            self._writer.hand_out(self.summary, attend=False)
+            self._writer.hand_out(self.summary)
 
         for train_op in tf.get_collection(tf.GraphKeys.TRAIN_OP):
             self._attach(train_op)
@@ -101,12 +102,13 @@ class _Attachment:
             }
             update = [op for ops in writes.values() for op in ops]
             first = list(self._first)
-            if update and self._writer and self._minimizes_the_loss(flow):
-                writer, self._writer = self._writer, None
-                first += writer.before(self._training(train_op, writes, writer))
-                for last in writer.after(update):
-                    private.run_after(train_op, last)
-                writer.hand_out(train_op)
+            if update and not self._has_train_op and self._minimizes_the_loss(flow):
+                self._has_train_op = True
+                if writer := self._writer:
+                    first += writer.before(self._training(train_op, writes, writer))
+                    for last in writer.after(update):
+                        private.run_after(train_op, last)
+                (writer or self._summarizer).hand_out(train_op)
             for op in update:
                 for each in first:
                     private.run_after(op, each)

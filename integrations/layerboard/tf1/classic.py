@@ -16,7 +16,7 @@ from layerboard.tf1.watcher import parse_options
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[Any, Any] = {
     "Adagrad": tf.train.AdagradOptimizer,
     "Adam": tf.train.AdamOptimizer,
     "Ftrl": tf.train.FtrlOptimizer,

@@ -58,12 +58,15 @@ class Flow:
 
 
 def ancestors(ends: Iterable[tf.Tensor | tf.Operation], control: bool = False) -> set[tf.Operation]:
-    """The ops behind `ends`, theirs included, following `control` inputs too if asked."""
+    """The ops behind `ends`, theirs included, following `control` inputs too if asked.
+
+    A placeholder's default is left out: it is not computed when the placeholder is fed.
+    """
     found, pending = set(), [getattr(end, "op", end) for end in ends]
     while pending:
         if (op := pending.pop()) not in found:
             found.add(op)
-            pending += [tensor.op for tensor in op.inputs]
+            pending += [each.op for each in op.inputs if op.type != "PlaceholderWithDefault"]
             pending += op.control_inputs if control else ()
     return found
 

@@ -16,7 +16,6 @@ from layerboard.tf1.flow import (
     is_inside,
     leaf_of,
     scope_of,
-    variable_behind,
 )
 from layerboard.tf1.patterns import Match, Matcher
 
@@ -28,6 +27,7 @@ _KERAS_NAMES = frozenset(
 _LIBRARY_NAMES = _KERAS_NAMES | {"weights", "depthwise_weights", "pointwise_weights", "biases"}
 # Scopes that TensorFlow's own functions open around a product.
 _INNER_SCOPES = re.compile(r"((^|/)(Tensordot|einsum|conv1d|batchnorm|while|cond)(_\d+)?)+$")
+_INPUTS = frozenset({"Placeholder", "PlaceholderWithDefault", "IteratorGetNext"})
 # Ops that run a function, whose tensors cannot be reached.
 _OPAQUE = re.compile(r"(Stateless|Stateful)?(While|If|Case|PartitionedCall)")
 
@@ -66,8 +66,9 @@ class Finder:
         self._uses = {name: self._flow.uses(each) for name, each in self._variables.items()}
         self._matcher = Matcher(self._flow, self._variables)
         self.layers = self._group()
+        with_statistics = {scope_of(each.op.name) for each in tf.global_variables(".*/moving_")}
         for layer in self.layers:
-            _classify(layer)
+            _classify(layer, with_statistics)
             self._find_outputs(layer)
 
     def calls(self, layers: Iterable[GraphLayer]) -> list[Call]:
@@ -79,7 +80,7 @@ class Finder:
         calls = {}
         for op in (*self._flow, *self._flow):  # twice, to go round the loops
             found: dict[int | str, None] = {}
-            if op.type in ("Placeholder", "IteratorGetNext"):
+            if op.type in _INPUTS and op.outputs[0].shape.rank != 0:
                 found[op.name] = None
             elif op.type not in SHAPE_OPS:
                 for tensor in op.inputs:
@@ -166,18 +167,19 @@ class Finder:
         stem = re.sub(r"_\d+$", "", leaf_of(scope_of(names[0])))
         pattern = re.compile(rf"(.*/)?{re.escape(stem)}(_\d+)?(?=/)")
         uses = (op for name in names for op, _ in self._uses[name])
-        scopes = dict.fromkeys(found[0] for op in uses if (found := pattern.match(op.name)))
-        return [
-            tensor
-            for scope in scopes
-            for op in self._flow
-            if op.name.startswith(f"{scope}/")
-            for tensor in op.outputs
-            if tensor.dtype.is_floating
-            and tensor.shape.rank not in (0, 1)
-            and variable_behind(tensor) is None
-            and any(not is_inside(each.name, scope) for each in self._flow.consumers(tensor))
-        ]
+        pending = [(op, found[0]) for op in uses if (found := pattern.match(op.name))]
+        seen, exits = set(pending), {}
+        while pending:
+            op, scope = pending.pop()
+            for tensor in op.outputs:
+                for consumer in self._flow.consumers(tensor):
+                    if not is_inside(consumer.name, scope):
+                        exits[tensor.name] = tensor
+                    elif (consumer, scope) not in seen:
+                        seen.add((consumer, scope))
+                        pending.append((consumer, scope))
+        wanted = (e for e in exits.values() if e.dtype.is_floating and e.shape.rank not in (0, 1))
+        return sorted(wanted, key=lambda each: (self._flow.position[each.op], each.value_index))
 
 
 def _is_from_a_library(variable: tf.Variable, names: frozenset[str] = _LIBRARY_NAMES) -> bool:
@@ -219,7 +221,7 @@ def _scope_by_role(layer: GraphLayer) -> str:
     return home if home and (is_inside(home, site) or len(scopes) > 1) else site
 
 
-def _classify(layer: GraphLayer) -> None:
+def _classify(layer: GraphLayer, with_statistics: set[str]) -> None:
     names, stem = layer.variables.keys(), layer.name.rpartition(".")[2].lower()
     rank = max(each.shape.rank for each in layer.variables.values())
     if layer.matches:
@@ -233,9 +235,8 @@ def _classify(layer: GraphLayer) -> None:
 
     if names & {"gamma", "beta"}:
         scope = scope_of(next(iter(layer.variables.values())).op.name)
-        has_statistics = tf.global_variables(re.escape(f"{scope}/moving_"))
         layer.kind = "normalization"
-        layer.type = "BatchNormalization" if has_statistics else "LayerNormalization"
+        layer.type = "BatchNormalization" if scope in with_statistics else "LayerNormalization"
     elif names & {"pointwise_kernel", "pointwise_weights"}:
         layer.type = f"SeparableConv{rank - 2}D"
     elif "recurrent_kernel" in names or re.search(r"(lstm|gru|rnn)_?cell(_\d+)?$", stem):

@@ -72,13 +72,13 @@ class Monitor:
             return self._ops.after(update) if self._ops else []
         return []
 
-    def hand_out(self, fetch: tf.Tensor | tf.Operation, attend: bool = True) -> None:
+    def hand_out(self, fetch: tf.Tensor | tf.Operation) -> None:
         """Let `watcher_of` find the run from `fetch`, and hear of the sessions that run it."""
         op = getattr(fetch, "op", fetch)
         state_of(self._graph).watchers[op.name] = self._watcher
-        if attend and self._ops:
-            self._courier.attend(fetch)
-            self._courier.attend(op)
+        if self._ops:
+            for each in {fetch, op}:
+                self._courier.attend(each)
 
 
 def checked_loss(loss: Any, function: str) -> tf.Tensor:

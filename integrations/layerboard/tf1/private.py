@@ -12,7 +12,7 @@ LEGACY_KERAS = (
     "tf.layers needs the tf-keras package (`pip install tf-keras`), and TF_USE_LEGACY_KERAS=1 in "
     "the environment before TensorFlow is imported."
 )
-_LISTENER = "_layerboard_listener"
+_LISTENERS = "_layerboard_listeners"
 
 
 class FetchListener(Protocol):
@@ -25,12 +25,12 @@ class FetchListener(Protocol):
 def listen(fetch: tf.Tensor | tf.Operation, listener: FetchListener) -> None:
     """Call `listener` on the thread of each `Session.run` that names `fetch`."""
     _register_conversion()
-    setattr(fetch, _LISTENER, listener)
+    setattr(fetch, _LISTENERS, (*getattr(fetch, _LISTENERS, ()), listener))
 
 
 class _ByListener(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, tf.Tensor | tf.Operation) and hasattr(instance, _LISTENER)
+        return isinstance(instance, tf.Tensor | tf.Operation) and hasattr(instance, _LISTENERS)
 
 
 class _Heard(metaclass=_ByListener):
@@ -42,13 +42,14 @@ def _register_conversion() -> None:
     from tensorflow.python.client.session import register_session_run_conversion_functions
 
     def expand(fetch: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-        listener: FetchListener = getattr(fetch, _LISTENER)
+        listeners: Sequence[FetchListener] = getattr(fetch, _LISTENERS)
 
         def contract(values: Sequence[Any]) -> Any:
-            listener.after_run()
+            for listener in listeners:
+                listener.after_run()
             return values[0]
 
-        return [fetch, *listener.before_run()], contract
+        return [fetch, *(op for each in listeners for op in each.before_run())], contract
 
     register_session_run_conversion_functions(
         _Heard, expand, lambda feed, value: [(feed, value)], lambda feed: [feed]

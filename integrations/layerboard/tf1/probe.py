@@ -130,7 +130,8 @@ class Probe:
 
     def measure(self, step: int, tensors: Tensors) -> Sample:
         """The sample of a step, all but its updates."""
-        facts = Facts(**{name: float(value) for name, value in tensors.facts.items()})
+        numbers: dict[str, Any] = {name: float(value) for name, value in tensors.facts.items()}
+        facts = Facts(**numbers)
         facts.clipping = "before" if self.training.unclipped is self.training.pairs else "after"
         sample = Sample(step, facts)
         sample.disconnected = [key for key, each in self._gradients.items() if each is None]
