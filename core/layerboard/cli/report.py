@@ -21,13 +21,15 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from layerboard.cli.reading import Runs
     from layerboard.viewer.report import report
 
     output = Path(arguments.output).expanduser()
     if output.is_dir() or "tfevents" in output.name:
         what = "a folder" if output.is_dir() else "named like an event file"
         raise ValueError(f"{output} is {what}. Pass -o a file's name, such as report.html.")
-    document = report(arguments.path).encode(errors="backslashreplace")
+    runs = Runs(arguments.path)
+    document = report(arguments.path, runs, len(runs.paths)).encode(errors="backslashreplace")
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_bytes(document)
     say(f"wrote {output} ({len(document) / 1e6:.1f} MB)")

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _launch(logdir: str, port: int) -> str:
-    # TensorBoard's own switch for not loading TensorFlow, which takes seconds and is of no use here.
+    # TensorBoard's own switch for not loading TensorFlow, which would take seconds.
     sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("notf"))
     with needs("viewer", "tensorboard"):
         from tensorboard import program

@@ -3,18 +3,18 @@
 They are read directly, since TensorBoard's own readers keep only a random few steps of each tag.
 """
 
+import contextlib
+import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import partial
-
-import numpy as np
+from collections.abc import Iterator
 
 from layerboard.diagnosis.engine import Diagnosis
 from layerboard.diagnosis.finding import Finding
 from layerboard.events.histograms import Batch
-from layerboard.events.history import History, Point
+from layerboard.events.history import History
+from layerboard.events.series import scalars_by_tag
 from layerboard.events.table import Model, Table
 from layerboard.viewer.loss import Loss, loss_tag
 from layerboard.viewer.views import Views
@@ -38,15 +38,15 @@ class FollowedRun:
             return list(self._diagnosis.findings)
 
     def views(self, read_on: bool = False) -> Views:
+        if self._views and not read_on:
+            return self._views
         with self._lock:
-            if self._views is None:
-                self._history.update()
-            elif not (read_on and self._has_news(self._views)):
-                return self._views
-            self._views = self._snapshot()
+            changed = self._history.update()
+            if not self._views or changed or _damage(self._history) != self._views.damage:
+                self._views = views_of(self._history)
             return self._views
 
-    def judge(self, views: Views, seconds: float = float("inf")) -> int:
+    def judge(self, views: Views, seconds: float) -> int:
         """Diagnose more samples, for about so long. Returns how many have been judged in all."""
         deadline = time.monotonic() + seconds
         with self._lock:
@@ -64,24 +64,27 @@ class FollowedRun:
                     break
             return len(self._judged)
 
-    def _has_news(self, views: Views) -> bool:
-        return self._history.update() or self._history.skipped != views.skipped
 
-    def _snapshot(self) -> Views:
-        history, loss = self._history, None
-        if tag := loss_tag(tag for tag, points in history.scalars.items() if points):
-            points = history.scalars[tag]
-            steps, values = [p.step for p in points], [p.value for p in points]
-            loss = Loss(tag, np.array(steps, np.int64), np.array(values, float))
-        records = defaultdict(list)
-        for point in history.histogram_records:
-            records[point.step].append(point)
-        histograms_at = partial(self._histograms_at, records)
-        return Views(history.model.layers, history.samples, loss, history.skipped, histograms_at)
+def views_of(history: History) -> Views:
+    """The run as it stands, unaffected by what `history` reads later."""
+    loss = None
+    if tag := loss_tag(tag for tag, points in history.scalars.items() if points):
+        scalars = scalars_by_tag({tag: history.scalars[tag]})[tag]
+        loss = Loss(tag, scalars.steps, scalars.values)
+    records = defaultdict(list)
+    for point in history.histogram_records:
+        records[point.step].append(point)
 
-    def _histograms_at(self, records: Mapping[int, list[Point]], step: int) -> Iterator[Batch]:
+    def histograms_at(step: int) -> Iterator[Batch]:
         for point in records.get(step, ()):
-            try:
-                yield self._history.sample_histograms(point)
-            except (OSError, ValueError):
-                continue  # damaged or removed: the step still has its statistics
+            # If they are damaged or removed, the step still has its statistics.
+            with contextlib.suppress(OSError, ValueError):
+                yield history.sample_histograms(point)
+
+    return Views(history.model.layers, history.samples, loss, _damage(history), histograms_at)
+
+
+def _damage(history: History) -> list[str]:
+    """Without the run's full path, which a shared report should not give away."""
+    name = os.path.basename(history.path)
+    return [note.replace(history.path, name) for note in history.damage]

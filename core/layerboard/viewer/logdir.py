@@ -1,16 +1,18 @@
 """The runs under TensorBoard's log folders, by the names that TensorBoard gives them."""
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Mapping
 from functools import lru_cache
 
-from layerboard.events.files import event_files, run_folders
+from layerboard.events.files import event_files, open_file, run_folders
+from layerboard.events.table import MODEL_TAG
 from layerboard.viewer.following import FollowedRun
 
 _MOST_IN_MEMORY = 6
-_MOST_TRIED = 4
+_MOST_TRIED, _BYTES_TRIED = 50, 1 << 18
 # Listing a large tree is slow, so it may take no more than this share of the time.
 _LISTING_SHARE = 0.05
 
@@ -38,14 +40,11 @@ class Logdir:
         with self._lock:
             return self._follow(folder) if folder else None
 
-    def newest(self) -> str | None:
-        """The run begun last, passing over a few that have no layer statistics."""
+    def newest_of_ours(self) -> str | None:
+        """The run begun last, among those that layerboard has written to."""
         folders = self.folders()
         names = sorted(folders, key=lambda name: _began(folders[name]), reverse=True)
-        for name in names[:_MOST_TRIED]:
-            if (run := self.run(name)) and run.views().samples:
-                return name
-        return names[0] if names else None
+        return next((name for name in names[:_MOST_TRIED] if _is_ours(folders[name])), None)
 
     def _list(self) -> dict[str, str]:
         return {
@@ -64,3 +63,12 @@ def _began(folder: str) -> tuple[str, str]:
     """An event file's name holds the time at which it was made."""
     stamps = (path.rpartition("tfevents.")[2].partition(".")[0] for path in event_files(folder))
     return max(stamps, default=""), folder
+
+
+def _is_ours(folder: str) -> bool:
+    """A guess from each file's beginning, which spares reading the whole of a stranger's run."""
+    for path in event_files(folder):
+        with contextlib.suppress(OSError), open_file(path) as file:
+            if MODEL_TAG.encode() in file.read(_BYTES_TRIED):
+                return True
+    return False

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerboard.diagnosis.network import RECTIFIERS
-from layerboard.events.table import KINDS, Index, Table
+from layerboard.diagnosis.network import Network
+from layerboard.events.table import KINDS, Index, Key, Table
 from layerboard.layers import Layer
 from layerboard.stats.reading import Array
 
@@ -20,26 +20,23 @@ from layerboard.stats.reading import Array
 class Stack:
     """Tables with the same rows, from which to gather matrices of samples by layers."""
 
-    def __init__(self, tables: Sequence[Table], names: Sequence[str]) -> None:
-        self._tables = tables
-        self._column_of = {name: column for column, name in enumerate(names)}
-        self.skipped = np.array([table.facts.skipped for table in tables])
+    def __init__(self, tables: Sequence[Table], columns: Array, width: int) -> None:
+        """`columns` has the layer that each row counts towards, or -1."""
+        self._tables, self._columns, self._width = tables, columns, width
 
     def total(self, kind: str, field: str, combine: np.ufunc = np.add, part: str = "rows") -> Array:
         """`field`, combined over each layer's tensors of this kind."""
-        index = self._tables[0].index
-        rows = index.rows_of[kind]
-        keys = index.keys
-        columns = np.array([self._column_of.get(keys[row].layer, -1) for row in rows.tolist()], int)
-        order = np.flatnonzero(columns >= 0)
-        order = order[columns[order].argsort()]
-        totals = np.full((len(self._tables), len(self._column_of)), np.nan)
-        if len(order):
-            values = np.array([getattr(table, part)[field][rows[order]] for table in self._tables])
-            filled, starts = np.unique(columns[order], return_index=True)
-            totals[:, filled] = combine.reduceat(values.astype(float), starts, axis=1)
+        rows = self._tables[0].index.rows_of[kind]
+        rows = rows[self._columns[rows] >= 0]
+        rows = rows[self._columns[rows].argsort()]
+        totals = np.full((len(self._tables), self._width), np.nan)
+        if len(rows):
+            values = np.array([getattr(table, part)[field][rows] for table in self._tables], float)
+            filled, starts = np.unique(self._columns[rows], return_index=True)
+            totals[:, filled] = combine.reduceat(values, starts, axis=1)
         if kind in ("gradients", "updates"):
-            totals[self.skipped] = np.nan  # a loss scaler's overflow is no fault
+            # A loss scaler's overflow is no fault.
+            totals[[table.facts.skipped for table in self._tables]] = np.nan
         return totals
 
     def non_finite(self, kind: str) -> Array:
@@ -73,8 +70,16 @@ def _non_finite_count(stack: Stack) -> Array:
     return np.where(np.isnan(counts).all(axis=0), np.nan, np.nansum(counts, axis=0))
 
 
-def _rectifies(layer: Layer) -> bool:
-    return layer.activation in RECTIFIERS or layer.followed_by in RECTIFIERS
+def _own_layers(layers: Sequence[Layer]) -> Callable[[Key], str | None]:
+    return lambda key: key.layer
+
+
+def _rectified_layers(layers: Sequence[Layer]) -> Callable[[Key], str | None]:
+    """As in the findings, the units of a ReLU belong to the layer whose weights make them."""
+    outputs = Network(layers).outputs
+    rectified = np.flatnonzero(outputs.is_rectified)
+    owners = {outputs.tags[each]: layers[outputs.owner[each]].name for each in rectified}
+    return lambda key: owners.get(key.tag)
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,8 @@ class Measure:
     # Why a run may have none of it.
     missing: str
     compute: Callable[[Stack], Array]
-    applies_to: Callable[[Layer], bool] | None = None
+    # Given the model's layers, says which of them each tensor counts towards, if any.
+    attribute: Callable[[Sequence[Layer]], Callable[[Key], str | None]] = _own_layers
 
 
 MEASURES = {
@@ -121,10 +127,10 @@ MEASURES = {
     "dead": Measure(
         "Dead share",
         "share",
-        "Share of each ReLU layer's units that no input of the batch made fire",
+        "Share of each layer's units that gave nothing through their ReLU in that batch",
         "This run has no activations of a ReLU, and other units cannot die.",
         _dead_share,
-        _rectifies,
+        _rectified_layers,
     ),
     "non-finite": Measure(
         "Non-finite count",
@@ -148,21 +154,22 @@ def measure_map(
     measure: Measure, layers: Sequence[Layer], tables: Sequence[Table], only: Collection[str] = ()
 ) -> Map:
     """A measure of the layers that have it. The final weights get a column only if they count."""
-    names = [
-        layer.name
-        for layer in layers
-        if (not only or layer.name in only)
-        and (not measure.applies_to or measure.applies_to(layer))
-    ]
+    names = [layer.name for layer in layers if not only or layer.name in only]
+    column_of: dict[str | None, int] = {name: column for column, name in enumerate(names)}
+    layer_of = measure.attribute(layers)
     positions: dict[Index, list[int]] = defaultdict(list)
     for position, table in enumerate(tables):
         positions[table.index].append(position)
     values = np.full((len(tables), len(names)), np.nan)
-    with np.errstate(all="ignore"):
-        for shared in positions.values():
-            values[shared] = measure.compute(Stack([tables[each] for each in shared], names))
+    for index, shared in positions.items():
+        columns = np.array([column_of.get(layer_of(key), -1) for key in index.keys], int)
+        with np.errstate(all="ignore"):
+            values[shared] = measure.compute(
+                Stack([tables[at] for at in shared], columns, len(names))
+            )
     measured = ~np.isnan(values)
     rows = np.flatnonzero(measured.any(axis=0))
-    columns = measured.any(axis=1) | np.array([not table.facts.final for table in tables], bool)
+    kept = measured.any(axis=1) | np.array([not table.facts.final for table in tables], bool)
+    kept[:1] = True
     steps = np.array([table.step for table in tables], np.int64)
-    return Map([names[row] for row in rows], steps[columns], values[columns][:, rows].T)
+    return Map([names[row] for row in rows], steps[kept], values[kept][:, rows].T)

@@ -1,6 +1,8 @@
 """The Layers tab, as a TensorBoard plugin."""
 
+import contextlib
 import gzip
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -34,6 +36,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
 
     def __init__(self, context: Any) -> None:
         self._logdir = Logdir(_roots(context.flags))
+        threading.Thread(target=self._read_ahead, name="layerboard", daemon=True).start()
 
     def frontend_metadata(self) -> Any:
         return FrontendMetadata(es_module_path="/static/tensorboard.js", tab_name="Layers")
@@ -53,11 +56,18 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
         }
         return {route: Request.application(handler) for route, handler in handlers.items()}
 
+    def _read_ahead(self) -> None:
+        """Have the likeliest run ready for the first visit, which will report any failure."""
+        with contextlib.suppress(Exception):
+            if (name := self._logdir.newest_of_ours()) and (run := self._logdir.run(name)):
+                run.views()
+                _gzipped_plotly()
+
     def _catalogue(self, request: Request) -> Payload:
         runs = list(self._logdir.folders())
         wanted = request.args.get("run")
-        first = wanted if wanted in runs else self._logdir.newest()
-        return catalogue(runs, first, ", ".join(self._logdir.roots))
+        first = wanted if wanted in runs else self._logdir.newest_of_ours()
+        return catalogue(runs, first or next(iter(runs), None), ", ".join(self._logdir.roots))
 
     def _overview(self, request: Request) -> Payload:
         run = self._run(request)

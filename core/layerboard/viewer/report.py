@@ -1,38 +1,38 @@
 """The report of every run under a path."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
+from layerboard.diagnosis.engine import diagnose
 from layerboard.events import files
-from layerboard.events.reader import find_runs
+from layerboard.events.history import History
 from layerboard.notices import say
-from layerboard.viewer.following import FollowedRun
+from layerboard.viewer.following import views_of
 from layerboard.viewer.logdir import run_name
 from layerboard.viewer.page import JudgedRun, page
 
 
-def report(path: str) -> str:
+def report(path: str, histories: Iterable[History], count: int) -> str:
     """The runs are named from `path` on, so that sharing the file gives away no more of it."""
-    folders, root = find_runs(path), files.normalized(path)
+    root = files.normalized(path)
     title = os.path.basename(root if files.is_remote(root) else os.path.abspath(root))
-    names = [run_name(folder, root) for folder in folders]
-    runs = _judged([title if name == "." else name for name in names], folders, title)
-    return page(title, runs, len(folders))
+    return page(title, _judged(histories, root, title), count)
 
 
-def _judged(names: Sequence[str], folders: Sequence[str], title: str) -> Iterator[JudgedRun]:
+def _judged(histories: Iterable[History], root: str, title: str) -> Iterator[JudgedRun]:
     """One at a time, as a large run takes much memory."""
-    left_out = []
-    for name, folder in zip(names, folders, strict=True):
-        run = FollowedRun(folder)
-        if (views := run.views()).samples:
-            run.judge(views)
-            yield JudgedRun(name, views, run.findings)
+    left_out, is_empty = [], True
+    for history in histories:
+        name, views = run_name(history.path, root), views_of(history)
+        name = title if name == "." else name
+        if views.samples:
+            is_empty = False
+            yield JudgedRun(name, views, diagnose(history.model, views.samples))
         else:
             left_out.append(name)
-    if len(left_out) == len(names):
+    if is_empty:
         raise ValueError(
-            f"no run in {title} has layer statistics. They are logged by watch(model), Board() or "
+            f"no run in {root} has layer statistics. They are logged by watch(model), Board() or "
             "BoardLogger(), from the first training step on."
         )
     if left_out:

@@ -18,19 +18,15 @@ from layerboard.viewer.measures import MEASURES, measure_map
 Payload = dict[str, Any]
 
 _MOST_STEPS = 500
-# Where each rule's fault shows, best first.
-_MEASURES_OF_RULE: dict[str, tuple[str, ...]] = {
-    "non-finite": ("weights", "activations", "gradients", "updates"),
-    "exploding": ("gradients", "activations"),
-    "dead-units": ("dead", "activations"),
-    "saturation": ("activations",),
-    "updates-too-large": ("updates",),
-    "updates-too-small": ("updates",),
-    "not-updated": ("updates",),
-    "identical-units": ("weights", "activations"),
+# Where a rule's fault shows, if not in the gradients.
+_MEASURE_OF_RULE = {
+    "dead-units": "dead",
+    "saturation": "activations",
+    "identical-units": "weights",
+    "updates-too-large": "updates",
+    "updates-too-small": "updates",
+    "not-updated": "updates",
 }
-# These name the tensor that shows it.
-_RULES_OF_ANY_KIND = ("non-finite", "exploding", "precision")
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Views:
     described: Sequence[Layer]
     samples: Sequence[Table]
     loss: Loss | None
-    skipped: Sequence[str]
+    damage: Sequence[str]
     histograms_at: Callable[[int], Iterable[Batch]] = lambda step: ()
 
     @cached_property
@@ -67,9 +63,10 @@ class Views:
             "judged": len(self.samples) if judged is None else judged,
             "types": [[layer.name, layer.type] for layer in self.layers],
             "overflows": [table.step for table in self.tables if table.facts.skipped],
+            "clipped": any(table.facts.clipping == "after" for table in self.tables),
             "loss": self._thinned_loss,
             "findings": [self._finding(finding) for finding in findings],
-            "skipped": list(self.skipped),
+            "damage": list(self.damage),
         }
 
     def measure(self, name: str) -> Payload:
@@ -107,10 +104,9 @@ class Views:
         """Tables from the first to the last, evenly spread, and those of the notable steps."""
         rows = max((len(table.rows) for table in self.tables), default=1)
         count = min(max(most_histograms // max(rows, 1), 4), _MOST_STEPS)
-        trained = sum(not table.facts.final for table in self.tables[-2:])
-        # The last full sample counts as an end too, when only the final weights follow it.
-        ends = range(len(self.tables) - 3 + trained, len(self.tables))
-        chosen = {*np.linspace(0, len(self.tables) - 1, count).round().astype(int).tolist(), *ends}
+        last = len(self.tables) - 1
+        # The last table may hold only the final weights, so the one before it counts as an end too.
+        chosen = {*np.linspace(0, last, count).round().astype(int).tolist(), last - 1}
         return [t for at, t in enumerate(self.tables) if at in chosen or t.step in notable]
 
     def _finding(self, finding: Finding) -> Payload:
@@ -120,17 +116,14 @@ class Views:
         }
 
     def _measure_showing(self, finding: Finding) -> str:
-        """The first of the rule's measures that this layer has, or in which it is not finite."""
-        tables = [table for table in self.tables if table.step >= finding.step][:1]
-        candidates = _MEASURES_OF_RULE.get(finding.rule, ("gradients",))
-        if finding.rule in _RULES_OF_ANY_KIND and (tag := finding.evidence.get("tensor")):
-            keys = (key for table in tables for key in table.index.keys)
-            candidates = (*(key.kind for key in keys if key.tag == tag), *candidates)
-        for key in candidates:
-            values = measure_map(MEASURES[key], self.layers, tables, only=[finding.layer]).values
-            if np.isinf(values).any() if finding.rule == "non-finite" else values.size:
-                return key
-        return "non-finite" if finding.rule == "non-finite" else candidates[0]
+        evidence = finding.evidence
+        if finding.rule == "non-finite":
+            indexes = {table.index for table in self.tables}
+            keys = (key for index in indexes for key in index.keys)
+            return next((k.kind for k in keys if k.tag == evidence.get("tensor")), "non-finite")
+        if evidence.get("phase") == "forward":
+            return "activations"
+        return _MEASURE_OF_RULE.get(finding.rule, "gradients")
 
 
 def catalogue(runs: Sequence[str], first: str | None, logdir: str) -> Payload:

@@ -13,12 +13,9 @@ def encode(payload: object) -> bytes:
 
 
 def _typed(array: Array) -> dict[str, str]:
-    """float32 halves the size, and serves unless a value would overflow, vanish or lose a unit."""
-    with np.errstate(over="ignore", under="ignore"):
-        single = array.astype("<f4")
-    if array.dtype.kind == "f":
-        fits = np.array_equal(np.isinf(single), np.isinf(array)) and not array[single == 0].any()
-    else:
-        fits = np.array_equal(single, array)
+    """float32 halves the size, and serves unless it changes a whole number or loses a tiny one."""
+    with np.errstate(all="ignore"):
+        single, whole = array.astype("<f4"), array == np.floor(array)
+    fits = np.array_equal(single[whole], array[whole]) and not array[single == 0].any()
     values = single if fits else array.astype("<f8")
     return {values.dtype.name: base64.b64encode(values.tobytes()).decode()}

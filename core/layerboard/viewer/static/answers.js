@@ -6,7 +6,6 @@ const MOST_KEPT = 32;
 export class Answers {
   #ask;
   #kept = new Map();
-  #texts = new Map();
 
   /** `ask(route, run, name)` resolves to JSON text. */
   constructor(ask) {
@@ -39,21 +38,24 @@ export class Answers {
   }
 
   async #renew(question, hints = []) {
-    const key = keyOf(question);
     const text = await this.#ask(...question, ...hints);
-    if (this.#kept.has(key) && this.#texts.get(key) === text) return false;
-    this.#texts.set(key, text);
-    this.#kept.set(key, Promise.resolve(decode(text)));
+    const key = keyOf(question);
+    if ((await this.#kept.get(key)?.text) === text) return false;
+    this.#keep(key, Promise.resolve(text));
     return true;
   }
 
   #get(question, version) {
     const key = keyOf(question, version);
-    const answer = this.#kept.get(key) ?? this.#ask(...question).then(decode);
+    const kept = this.#kept.get(key);
+    return this.#keep(key, kept?.text ?? this.#ask(...question), kept?.answer);
+  }
+
+  #keep(key, text, answer = text.then(decode)) {
     answer.catch(() => this.#kept.delete(key));
     // A Map keeps its order, so the first key is the one used least recently.
     this.#kept.delete(key);
-    this.#kept.set(key, answer);
+    this.#kept.set(key, { text, answer });
     if (this.#kept.size > MOST_KEPT) this.#kept.delete(this.#kept.keys().next().value);
     return answer;
   }

@@ -13,7 +13,17 @@ import { createToolbar } from "./toolbar.js";
 /** `ask` answers questions about the runs, and `plotly` resolves once its script has loaded. */
 export function start({ ask, plotly, compact = false }) {
   const answers = new Answers(ask);
-  const state = { other: null, measure: "gradients", folded: true, theme: null, ...opening(null) };
+  const state = {
+    other: null,
+    measure: "gradients",
+    // The measure to open a run on, if it has no finding.
+    favourite: "gradients",
+    // How often a finding was clicked: each click scrolls to its layer, even if that is chosen.
+    jumps: 0,
+    folded: true,
+    theme: null,
+    ...opening(null),
+  };
   const actions = { choose, open, focus, toggle };
   const toolbar = createToolbar(actions);
   const findings = createFindings(actions);
@@ -24,12 +34,11 @@ export function start({ ask, plotly, compact = false }) {
   const main = element("main", { hidden: true }, board.node, !compact && details.node);
   const page = element(".page", {}, toolbar.node, trouble, findings.node, notice, main);
   const typesOf = memo((...overviews) => new Map(overviews.flatMap(({ types }) => types)));
-  let [drawings, reloads] = [0, 0];
+  let [drawings, reloads, hasLoaded] = [0, 0, false];
 
   toolbar.node.hidden = true;
   document.body.append(page);
   new ResizeObserver(() => main.offsetWidth > 0 && draw()).observe(board.node);
-  plotly.catch(() => {}); // reported when a chart is first needed
   draw();
 
   function choose(changes) {
@@ -45,7 +54,7 @@ export function start({ ask, plotly, compact = false }) {
   function focus({ measure, layer, step }) {
     const filter = matcher(state.filter)(layer) ? state.filter : "";
     const toggled = new Map([...state.toggled].filter(([, isOpen]) => isOpen));
-    choose({ measure, layer, step, filter, toggled, zoom: null });
+    choose({ measure, layer, step, filter, toggled, zoom: null, jumps: state.jumps + 1 });
   }
 
   function toggle(key, isOpen) {
@@ -53,6 +62,7 @@ export function start({ ask, plotly, compact = false }) {
   }
 
   async function reload() {
+    if (!hasLoaded) return; // what is on its way is fresh
     reloads++;
     try {
       const changed = await answers.refresh([state.run, state.other].filter(Boolean));
@@ -79,7 +89,7 @@ export function start({ ask, plotly, compact = false }) {
     } catch (error) {
       if (isLatest()) complain(error);
     }
-    if (isLatest()) page.ariaBusy = "false";
+    if (isLatest()) [page.ariaBusy, hasLoaded] = ["false", true];
   }
 
   async function gather() {
@@ -89,14 +99,19 @@ export function start({ ask, plotly, compact = false }) {
     const names = [state.run, state.other].filter(Boolean);
     const overviews = await Promise.all(names.map((name) => answers.overview(name)));
     if (names.length && state.guided) await guide(names[0], overviews[0], catalogue.measures);
-    const maps = await Promise.all(names.map((name) => answers.about("measure", name, state.measure)));
-    return { catalogue, runs: names.map((name, at) => ({ name, overview: overviews[at], map: maps[at] })) };
+    const maps = await Promise.all(
+      names.map((name) => answers.about("measure", name, state.measure)),
+    );
+    return {
+      catalogue,
+      runs: names.map((name, at) => ({ name, overview: overviews[at], map: maps[at] })),
+    };
   }
 
   /** Until the user chooses, show the likeliest fault, or else a measure that the run has. */
   async function guide(run, overview, measures) {
     const finding = overview.findings.find(({ severity }) => severity !== "info");
-    let { measure = state.measure, layer = null, step = null } = finding ?? {};
+    let { measure = state.favourite, layer = null, step = null } = finding ?? {};
     for (const key of overview.samples ? [measure, ...measures.map(({ key }) => key)] : []) {
       measure = key;
       if ((await answers.about("measure", run, key)).layers.length) break;
@@ -110,7 +125,8 @@ export function start({ ask, plotly, compact = false }) {
     const lacking = chosen.find(({ overview }) => !overview.samples);
     main.hidden = !chosen.length || Boolean(lacking);
     notice.hidden = !main.hidden;
-    if (main.hidden) return fill(notice, lacking ? noStatistics(lacking.name) : noRuns(catalogue.logdir));
+    if (lacking) return fill(notice, noStatistics(lacking.name));
+    if (!chosen.length) return fill(notice, noRuns(catalogue.logdir));
 
     const { steps, layers } = chosen[0].map;
     const types = typesOf(...chosen.map(({ overview }) => overview));
@@ -121,12 +137,16 @@ export function start({ ask, plotly, compact = false }) {
       types,
       measures: catalogue.measures,
       measure: catalogue.measures.find(({ key }) => key === state.measure),
-      layer: types.has(state.layer) ? state.layer : compact ? null : (layers[0] ?? [...types.keys()][0]),
+      layer: types.has(state.layer) || compact ? state.layer : (layers[0] ?? [...types.keys()][0]),
       step: state.step ?? new StepAxis(steps).stepAt(Infinity),
     };
     await board.draw(view);
     if (compact) return;
-    const described = await Promise.all(chosen.map(({ name }) => answers.about("layer", name, view.layer)));
+    await new Promise((resolve) => setTimeout(resolve, 20)); // the map reaches the screen first
+    if (!isLatest()) return;
+    const described = await Promise.all(
+      chosen.map(({ name }) => answers.about("layer", name, view.layer)),
+    );
     if (isLatest()) await details.draw(described, view);
   }
 
@@ -148,7 +168,10 @@ export function start({ ask, plotly, compact = false }) {
   return { reload, poll, setTheme };
 }
 
-/** The choices that begin anew with each run. No `step` means the latest one. */
+/**
+ * The choices that begin anew with each run. No `step` means the latest one, and the page is
+ * `guided` to the first finding until the user chooses something.
+ */
 function opening(run) {
   return { run, layer: null, step: null, zoom: null, filter: "", toggled: new Map(), guided: true };
 }

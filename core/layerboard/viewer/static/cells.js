@@ -1,6 +1,8 @@
 // From a measure to the cells of a map. Where a cell covers several layers or samples, it shows the
 // most extreme of them, never an average, so that folding cannot hide a fault.
 
+const FAR_BELOW = 100;
+
 export class Cells {
   /** Cover the samples from `first` to `last`, in no more than `mostColumns` columns. */
   constructor(map, rows, scale, first, last, mostColumns) {
@@ -46,11 +48,14 @@ export class Cells {
   }
 }
 
-/** A size is as extreme as it is far from the typical one. Only a NaN outranks a zero. */
+/**
+ * The largest size wins, unless another lies far below the typical one: were the two sides equal, a
+ * healthy block would flicker between them. Only a NaN outranks a zero.
+ */
 function ranking({ kind, typical }) {
   if (kind !== "size") return (value) => value;
   return (value) => {
     if (value === Infinity) return value;
-    return Math.min(Math.max(value / typical, typical / value), Number.MAX_VALUE);
+    return Math.min(Math.max(value / typical, typical / value / FAR_BELOW), Number.MAX_VALUE);
   };
 }

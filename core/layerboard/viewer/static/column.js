@@ -52,7 +52,7 @@ export function createColumn(number, actions) {
   return {
     head: element(".run-head", {}, title, loss.node, lossCursor),
     body,
-    /** Resolves once drawn, to the position of the chosen sample. */
+    /** Returns the position of the chosen `sample`, and a promise of being `drawn`. */
     draw(run, { rows, rowOf, scale, lossScale }, { measure, step, zoom, theme, comparing }) {
       const [width, height] = [body.clientWidth, body.clientHeight];
       const axis = axisOf(run.map, zoom);
@@ -74,6 +74,7 @@ export function createColumn(number, actions) {
         return element("i.badge.pin", { style, dataset: { severity: finding.severity } });
       });
       Object.assign(lossCursor, { hidden: !inView(sample) }).style.left = along(sample);
+      overlay.classList.toggle("thin", height / rows.length < 32);
       fill(overlay, lossCursor.cloneNode(), pins);
       const drawn = Promise.all([
         paintMap(cells, axis, scale, height, theme),
@@ -90,6 +91,8 @@ export function describeCell({ row, layer, step, value }, measure, overview) {
   return [
     element("code", {}, layer ?? row.label),
     element("", {}, `${measure.title} `, element("b", {}, text), ` at step ${whole(step)}`),
-    row.key && layer && element("small", {}, `The most extreme of ${row.layers.length} in ${row.label}`),
+    row.key &&
+      layer &&
+      element("small", {}, `The most extreme of ${row.layers.length} in ${row.label}`),
   ];
 }

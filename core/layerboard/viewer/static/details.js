@@ -4,7 +4,7 @@ import { MARGIN, drawBands, drawHistogram } from "./distributions.js";
 import { element, fill, pointerShare } from "./dom.js";
 import { counted, measured, number, shape, whole } from "./format.js";
 import { clear, colour, cursor, curve, exceptions, plot } from "./plots.js";
-import { curveScale } from "./scales.js";
+import { SHARE_SCALE, curveScale } from "./scales.js";
 import { StepAxis } from "./steps.js";
 
 export function createDetails({ choose }) {
@@ -26,33 +26,60 @@ export function createDetails({ choose }) {
   function chooseStep(event) {
     const { clientWidth: width } = event.currentTarget;
     const x = pointerShare(event, event.currentTarget).x * width - MARGIN[0];
-    choose({ step: shown.axis.stepAt((x / (width - MARGIN[0] - MARGIN[1])) * shown.axis.length - 0.5) });
+    choose({
+      step: shown.axis.stepAt((x / (width - MARGIN[0] - MARGIN[1])) * shown.axis.length - 0.5),
+    });
   }
 
   /** `layers` has the details of the layer in each run, or null where a run lacks it. */
   function draw(layers, { runs, measures, step }) {
     const present = layers.filter(Boolean);
-    const curves = measures.filter(({ key }) => present.some((each) => isTelling(key, each.curves[key])));
-    const names = [...new Set(present.flatMap((each) => each.tensors.map((tensor) => tensor.name)))];
-    const tensors = names.flatMap((name) =>
-      layers.flatMap((each, run) => (each?.tensors.some((tensor) => tensor.name === name) ? [[name, run]] : [])),
+    const curves = measures.filter(({ key }) =>
+      present.some((each) => isTelling(key, each.curves[key])),
     );
-    const newOutline = JSON.stringify([present[0]?.layer, curves, tensors, runs.map((run) => run.name)]);
+    const names = [
+      ...new Set(present.flatMap((each) => each.tensors.map((tensor) => tensor.name))),
+    ];
+    const tensors = names.flatMap((name) =>
+      layers.flatMap((each, run) =>
+        each?.tensors.some((tensor) => tensor.name === name) ? [[name, run]] : [],
+      ),
+    );
+    const newOutline = JSON.stringify([
+      present[0]?.layer,
+      curves,
+      tensors,
+      runs.map((run) => run.name),
+    ]);
     if (newOutline !== outline) {
       outline = newOutline;
       clear(node);
       const small = curves.map((measure) => curveFigure(measure, chooseStep));
-      const wide = tensors.map(([name, run]) => tensorFigure(name, run, runs.length > 1, chooseStep));
+      const wide = tensors.map(([name, run]) =>
+        tensorFigure(name, run, runs.length > 1, chooseStep),
+      );
       figures = [...small, ...wide];
       fill(
         node,
         present.length > 0 && summary(present[0].layer),
-        element(".curves", {}, small.map((figure) => figure.node)),
-        wide.length > 0 && element("h3", {}, "Distributions", element("small", {}, "median, 68%, 95% and all values")),
+        element(
+          ".curves",
+          {},
+          small.map((figure) => figure.node),
+        ),
+        wide.length > 0 &&
+          element(
+            "h3",
+            {},
+            "Distributions",
+            element("small", {}, "median, 68%, 95% and all values"),
+          ),
         wide.map((figure) => figure.node),
       );
     }
-    const steps = present.flatMap((each) => Object.values(each.curves).flatMap((series) => [...series.steps]));
+    const steps = present.flatMap((each) =>
+      Object.values(each.curves).flatMap((series) => [...series.steps]),
+    );
     shown = { layers, step, axis: new StepAxis(Float64Array.from(new Set(steps)).sort()) };
     return drawVisible();
   }
@@ -64,11 +91,23 @@ function isTelling(key, series) {
   return series && (key !== "non-finite" || series.values.some((count) => count > 0));
 }
 
-function summary({ name, type, kind, activation, followed_by, output_shape, parameters, parameter_count }) {
+function summary({
+  name,
+  type,
+  kind,
+  activation,
+  followed_by,
+  output_shape,
+  parameters,
+  parameter_count,
+}) {
   const fact = (term, ...words) => [element("dt", {}, term), element("dd", {}, ...words)];
   const chips = [type, kind !== "other" && kind !== type.toLowerCase() && kind];
   if (activation !== type.toLowerCase()) chips.push(activation);
-  chips.push(followed_by && `then ${followed_by}`, parameter_count > 0 && counted(parameter_count, "parameter"));
+  chips.push(
+    followed_by && `then ${followed_by}`,
+    parameter_count > 0 && counted(parameter_count, "parameter"),
+  );
   const described = parameters.flatMap(({ name, shape: sizes, dtype, trainable }) =>
     fact(name, shape(sizes), element("small", {}, trainable ? dtype : `${dtype}, frozen`)),
   );
@@ -76,7 +115,11 @@ function summary({ name, type, kind, activation, followed_by, output_shape, para
     "header",
     {},
     element("h2", {}, name),
-    element(".chips", {}, chips.map((text) => text && element("span.chip", {}, text))),
+    element(
+      ".chips",
+      {},
+      chips.map((text) => text && element("span.chip", {}, text)),
+    ),
     element("dl", {}, described, output_shape && fact("output", shape(output_shape))),
   );
 }
@@ -86,11 +129,16 @@ function curveFigure({ key, title, scale: kind }, onclick) {
   return {
     node: element("figure", {}, element("figcaption", {}, element("b", {}, title), reading), chart),
     draw({ layers, step, axis }) {
-      const all = layers.map((each, run) => ({ run, ...each?.curves[key] })).filter((each) => each.steps);
-      const scale = curveScale(all.map(({ values }) => values));
+      const all = layers
+        .map((each, run) => ({ run, ...each?.curves[key] }))
+        .filter((each) => each.steps);
+      const scale = kind === "share" ? SHARE_SCALE : curveScale(all.map(({ values }) => values));
       const traces = all.flatMap(({ run, steps, values }) => {
         const [x, color] = [Array.from(steps, (each) => axis.position(each)), colour(`run-${run}`)];
-        return [curve(x, values, scale, color), ...exceptions(x, values, scale, color, (value) => value === Infinity)];
+        return [
+          curve(x, values, scale, color),
+          ...exceptions(x, values, scale, color, (value) => value === Infinity),
+        ];
       });
       const now = ({ run, steps, values }) => [
         layers.length > 1 && element(`i.dot.run-${run}`),
@@ -100,7 +148,7 @@ function curveFigure({ key, title, scale: kind }, onclick) {
       return plot(chart, traces, {
         margin: MARGIN,
         xaxis: { ...axis.layout(chart.clientWidth - MARGIN[0], 40), showline: true },
-        yaxis: { ...scale.layout, ...(kind === "share" && { tickformat: ".0%" }) },
+        yaxis: scale.layout,
         shapes: [cursor(axis.position(step))],
       });
     },

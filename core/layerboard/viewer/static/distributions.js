@@ -1,18 +1,23 @@
 // One tensor's distribution: its percentiles over time, and its histogram at one step.
 
-import { colour, cursor, exceptions, plot } from "./plots.js";
-import { linearScale } from "./scales.js";
+import { cursor, exceptions, plot } from "./plots.js";
+import { linearScale, roundTicks } from "./scales.js";
 
-export const MARGIN = [46, 6, 8, 18];
+export const MARGIN = [48, 10, 8, 20];
 // The whole range, and what lies within two and one standard deviations if the values are normal.
-const BANDS = [[0, 1], [0.023, 0.977], [0.159, 0.841]];
+const BANDS = [
+  [0, 1],
+  [0.023, 0.977],
+  [0.159, 0.841],
+];
 
 export function drawBands(node, tensor, axis, step, color) {
   const x = Array.from(tensor.steps, (each) => axis.position(each));
   const over = (share) => x.map((_, at) => percentile(bucketsAt(tensor, at), share));
   const median = over(0.5);
   const scale = linearScale(tensor.min, median, tensor.max);
-  const placed = (values) => values.map((value) => (Number.isNaN(value) ? null : scale.place(value)));
+  const placed = (values) =>
+    values.map((value) => (Number.isNaN(value) ? null : scale.place(value)));
   const bands = BANDS.map((ends) => band(x, ...ends.map((share) => placed(over(share))), color));
   const isBad = (_, at) => tensor.nan[at] + tensor.inf[at] > 0;
   const traces = [
@@ -37,7 +42,10 @@ export function drawHistogram(node, tensor, at, color) {
   // An outer bucket may stretch to a lone outlier, which is left out of view.
   const [inner, outer] = [percentile(buckets, 0.01), percentile(buckets, 0.99)];
   const reach = (outer - inner) / 2 || max - min || Math.abs(max) || 1;
-  const range = min < max ? [Math.max(min, inner - reach), Math.min(max, outer + reach)] : [min - reach, max + reach];
+  const range =
+    min < max
+      ? [Math.max(min, inner - reach), Math.min(max, outer + reach)]
+      : [min - reach, max + reach];
   const thinnest = (range[1] - range[0]) / 40;
   const filled = [...counts.keys()].filter((bucket) => counts[bucket] > 0);
   const width = filled.map((bucket) => Math.max(edges[bucket + 1] - edges[bucket], thinnest));
@@ -46,12 +54,18 @@ export function drawHistogram(node, tensor, at, color) {
     x: filled.map((bucket) => edges[bucket] / 2 + edges[bucket + 1] / 2),
     y: filled.map((bucket, each) => (counts[bucket] * thinnest) / width[each]),
     width,
-    marker: { color, line: { width: 0.5, color: colour("card") } },
+    marker: { color, line: { width: 0.5, color } },
   };
   const padded = [range[0] - thinnest, range[1] + thinnest];
   return plot(node, [bars], {
-    margin: [10, 14, MARGIN[2], MARGIN[3]],
-    xaxis: { range: padded, visible: filled.length > 0, showline: true, nticks: 3, tickformat: ".4~g", tickangle: 0 },
+    margin: [18, 18, MARGIN[2], MARGIN[3]],
+    xaxis: {
+      range: padded,
+      visible: filled.length > 0,
+      showline: true,
+      showgrid: false,
+      ...roundTicks(...padded, 3),
+    },
     yaxis: { visible: false },
   });
 }
@@ -88,5 +102,13 @@ function band(positions, lows, highs, color) {
     x.push(...along, ...along.toReversed(), null);
     y.push(...part(highs), ...part(lows).reverse(), null);
   }
-  return { type: "scatter", mode: "lines", x, y, fill: "toself", fillcolor: `${color}38`, line: { width: 0 } };
+  return {
+    type: "scatter",
+    mode: "lines",
+    x,
+    y,
+    fill: "toself",
+    fillcolor: `${color}38`,
+    line: { width: 0 },
+  };
 }

@@ -26,23 +26,30 @@ export function createFindings({ focus }) {
   const list = memo((names, ...overviews) => {
     const entries = overviews.flatMap((overview, at) => {
       const chip = () =>
-        overviews.length > 1 && element("span.chip", {}, element(`i.dot.run-${at}`), JSON.parse(names)[at]);
+        overviews.length > 1 &&
+        element("span.chip", {}, element(`i.dot.run-${at}`), JSON.parse(names)[at]);
       const found = overview.findings.map((finding) => entry(finding, chip()));
       return [...found, ...remarks(overview).map(([kind, text]) => remark(kind, chip(), text))];
     });
     fill(node, entries);
   });
 
-  return { node, draw: (runs) => list(JSON.stringify(runs.map((run) => run.name)), ...runs.map((run) => run.overview)) };
+  return {
+    node,
+    draw: (runs) =>
+      list(JSON.stringify(runs.map((run) => run.name)), ...runs.map((run) => run.overview)),
+  };
 }
 
-function remarks({ samples, judged, findings, types, skipped }) {
+function remarks({ samples, judged, findings, types, damage }) {
   const extent = `${counted(samples, "sample")} of ${counted(types.length, "layer")}`;
-  const more = skipped.length > 1 ? ` (and ${skipped.length - 1} more)` : "";
+  const more = damage.length > 1 ? ` (and ${damage.length - 1} more)` : "";
   return [
     judged < samples && ["info", `Diagnosing: ${whole(judged)} of ${extent} so far.`],
-    samples > 0 && judged === samples && !findings.length && ["healthy", `No findings in ${extent}.`],
-    skipped.length > 0 && ["info", `Part of this run could not be read: ${skipped[0]}${more}`],
+    samples > 0 &&
+      judged === samples &&
+      !findings.length && ["healthy", `No findings in ${extent}.`],
+    damage.length > 0 && ["info", `Part of this run could not be read: ${damage[0]}${more}`],
   ].filter(Boolean);
 }
 

@@ -1,11 +1,18 @@
 // Numbers as words. In a measure, NaN stands for "not measured" and Infinity for "not finite".
 
-export function number(value, digits = 3) {
+export function number(value, digits = 3, plain = isPlain(value)) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "∞" : "−∞";
   const rounded = Number(value.toPrecision(digits));
-  const plain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e4);
-  const text = plain ? String(rounded) : rounded.toExponential().replace("+", "");
+  const text =
+    plain || rounded === 0 || rounded === 1
+      ? String(rounded)
+      : rounded.toExponential().replace("+", "");
   return text.replaceAll("-", "−");
+}
+
+/** Several numbers, all with an exponent or all without. */
+export function alike(values, digits) {
+  return values.map((value) => number(value, digits, values.every(isPlain)));
 }
 
 export function whole(value) {
@@ -30,4 +37,8 @@ export function measured(value, scale) {
 
 export function shape(sizes) {
   return sizes.length ? sizes.map((size) => size ?? "?").join(" × ") : "scalar";
+}
+
+function isPlain(value) {
+  return value === 0 || (Math.abs(value) >= 0.99e-3 && Math.abs(value) < 1e4);
 }

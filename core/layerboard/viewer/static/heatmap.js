@@ -1,6 +1,7 @@
 // One run's heat map, and the legend of all of them.
 
 import { element, fill } from "./dom.js";
+import { number } from "./format.js";
 import { colour, plot } from "./plots.js";
 
 const LEGEND_STEPS = 64;
@@ -15,21 +16,14 @@ export function drawHeatMap(node, cells, axis, scale) {
     }
     return line;
   });
-  const [across, down] = [node.clientWidth / width, node.clientHeight / height];
-  const roomy = down >= 10 && width * height < 10000;
-  const map = {
-    ...coloured(scale),
-    z,
-    x0: first + (stride - 1) / 2,
-    dx: stride,
-    xgap: roomy && across >= 16 ? 1 : 0,
-    ygap: roomy ? 1 : 0,
-  };
+  const rowHeight = node.clientHeight / height;
+  const ygap = rowHeight >= 20 ? 1 : 0;
+  const inset = ygap / rowHeight / 2;
   const zeros = scale.kind === "size" ? pattern(".", "zero", "zero-dots") : null;
   const traces = [
-    map,
-    scale.kind !== "share" && patches(cells, 0, map, across, down, zeros),
-    patches(cells, Infinity, map, across, down, pattern("/", "non-finite", "hatch")),
+    { ...coloured(scale), z, x0: first + (stride - 1) / 2, dx: stride, ygap },
+    scale.kind !== "share" && patches(cells, 0, inset, zeros),
+    patches(cells, Infinity, inset, pattern("/", "non-finite", "hatch")),
   ];
   return plot(node, traces.filter(Boolean), {
     xaxis: { range: [...axis.range], visible: false },
@@ -39,12 +33,15 @@ export function drawHeatMap(node, cells, axis, scale) {
 
 export function createLegend() {
   const bar = element(".legend-bar");
+  const [below, above] = [element(".beyond"), element(".beyond")];
   const swatches = element(".swatches");
   const swatch = (kind, text) => element("span", {}, element(`i.swatch.${kind}`), text);
   return {
-    node: element(".legend", {}, bar, swatches),
+    node: element(".legend", {}, below, bar, above, swatches),
     draw(scale) {
-      const { kind, low, high, ticks } = scale;
+      const { kind, low, high, ticks, beyond } = scale;
+      fill(below, beyond[0] && `down to ${number(beyond[0], 1)} ◂`);
+      fill(above, beyond[1] && `▸ up to ${number(beyond[1], 1)}`);
       fill(
         swatches,
         kind === "size" && swatch("zero", "exactly 0"),
@@ -72,17 +69,16 @@ function pattern(shape, ground, ink) {
 }
 
 /** The cells that hold a value which has no place on the scale, as rectangles. */
-function patches(cells, value, { xgap, ygap }, across, down, fillpattern) {
+function patches(cells, value, inset, fillpattern) {
   const [x, y] = [[], []];
-  const [insetX, insetY] = [xgap / across / 2, ygap / down / 2];
   const edge = (column) => cells.first - 0.5 + column * cells.stride;
   for (let row = 0; row < cells.height; row++) {
     for (let column = 0; column < cells.width; column++) {
       if (cells.value(row, column) !== value) continue;
-      const left = edge(column + insetX);
-      while (!xgap && column + 1 < cells.width && cells.value(row, column + 1) === value) column++;
-      const right = edge(column + 1 - insetX);
-      const [top, bottom] = [row - 0.5 + insetY, row + 0.5 - insetY];
+      const left = edge(column);
+      while (column + 1 < cells.width && cells.value(row, column + 1) === value) column++;
+      const right = edge(column + 1);
+      const [top, bottom] = [row - 0.5 + inset, row + 0.5 - inset];
       x.push(left, right, right, left, left, null);
       y.push(top, top, bottom, bottom, top, null);
     }
@@ -90,5 +86,7 @@ function patches(cells, value, { xgap, ygap }, across, down, fillpattern) {
   const paint = fillpattern ? { fillpattern } : { fillcolor: colour("none") };
   const line = { width: 0, simplify: false };
   const name = value ? "non-finite" : "zero";
-  return x.length > 0 && { type: "scatter", mode: "lines", fill: "toself", name, x, y, line, ...paint };
+  return (
+    x.length > 0 && { type: "scatter", mode: "lines", fill: "toself", name, x, y, line, ...paint }
+  );
 }

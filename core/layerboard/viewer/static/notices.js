@@ -28,7 +28,19 @@ export function failure(error) {
 function howToLog(title, ...cause) {
   return [
     element("h2", {}, title),
-    element("p", {}, ...cause, " Add layerboard to your training, and its layers will appear here."),
-    element("dl", {}, LINES.flatMap(([name, code]) => [element("dt", {}, name), element("dd", {}, element("pre", {}, code))])),
+    element(
+      "p",
+      {},
+      ...cause,
+      " Add layerboard to your training, and its layers will appear here.",
+    ),
+    element(
+      "dl",
+      {},
+      LINES.flatMap(([name, code]) => [
+        element("dt", {}, name),
+        element("dd", {}, element("pre", {}, code)),
+      ]),
+    ),
   ];
 }

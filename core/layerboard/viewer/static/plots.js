@@ -13,6 +13,10 @@ export function plot(node, traces, { margin = [0, 0, 0, 0], xaxis, yaxis, ...lay
   const axis = {
     type: "linear",
     zeroline: false,
+    showline: false,
+    ticks: "",
+    tickangle: 0,
+    automargin: false,
     fixedrange: true,
     gridcolor: colour("grid"),
     tickcolor: colour("line"),
@@ -28,7 +32,7 @@ export function plot(node, traces, { margin = [0, 0, 0, 0], xaxis, yaxis, ...lay
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: false,
     xaxis: { ...axis, ...xaxis },
-    yaxis: { ...axis, ...yaxis },
+    yaxis: { ...axis, ticklabelstandoff: 4, ...yaxis },
     ...layout,
   };
   return Plotly.react(node, traces, dressed, layout.dragmode ? INTERACTIVE : STATIC);
@@ -40,20 +44,25 @@ export function clear(node) {
   node.replaceChildren();
 }
 
-export function marks(x, y, symbol, color, size = 8) {
-  const marker = { symbol, color, size };
+export function marks(x, y, symbol, color, size = 6) {
+  const marker = { symbol, color, size, line: { color, width: symbol === "x-thin" ? 2 : 1 } };
   return { type: "scatter", mode: "markers", x, y, marker, cliponaxis: false, hoverinfo: "skip" };
 }
 
 /** A triangle at the edge for each point beyond the scale, and a cross for each that `isBad`. */
 export function exceptions(positions, values, scale, color, isBad) {
   const where = (test) => positions.filter((_, at) => test(values[at], at));
-  const row = (x, y, ...style) => marks(x, x.map(() => y), ...style);
+  const row = (x, y, ...style) =>
+    marks(
+      x,
+      x.map(() => y),
+      ...style,
+    );
   const beyond = (side) => where((value) => Number.isFinite(value) && scale.side(value) === side);
   return [
     row(beyond(1), scale.high, "triangle-up", color),
     row(beyond(-1), scale.low, "triangle-down", color),
-    row(where(isBad), scale.high, "x", colour("non-finite")),
+    row(where(isBad), scale.high, "x-thin", colour("non-finite")),
   ].filter((trace) => trace.x.length);
 }
 

@@ -1,19 +1,24 @@
 // Choosing ranges, so that one exploding step does not flatten all the others.
 
-import { number } from "./format.js";
+import { alike } from "./format.js";
 
 // Viridis and a ramp of reds: both are ordered by lightness, so they read without colour vision.
 const VIRIDIS = "#440154 #472d7b #3b528b #2c728e #21918c #28ae80 #5ec962 #addc30 #fde725";
 const REDS = "#fdbb84 #fc8d59 #ef6548 #d7301f #a50f15";
 const MOST_SORTED = 20000;
+const SHARE_TICKS = { tickvals: [0, 0.5, 1], ticktext: ["0", "50%", "100%"] };
 
-/** The colours of a measure's maps. `at` takes a value to its place between `low` and `high`. */
+export const SHARE_SCALE = scale((value) => value, 0, 1, SHARE_TICKS);
+
+/**
+ * The colours of a measure's maps. `at` takes a value to its place between `low` and `high`, and
+ * `beyond` has the least and the greatest value, if they lie outside.
+ */
 export function colourScale(kind, arrays) {
   const stops = (kind === "count" ? REDS : VIRIDIS).split(" ");
   const colours = stops.map((colour, at) => [at / (stops.length - 1), colour]);
   if (kind === "share") {
-    const ticks = { tickvals: [0, 0.5, 1], ticktext: ["0", "50%", "100%"] };
-    return { kind, colours, at: (value) => value, low: 0, high: 1, ticks };
+    return { kind, colours, at: (value) => value, low: 0, high: 1, ticks: SHARE_TICKS, beyond: [] };
   }
   const logs = sortedLogs(arrays, MOST_SORTED);
   const quantile = (share) => logs[Math.round(share * (logs.length - 1))] ?? 0;
@@ -27,17 +32,24 @@ export function colourScale(kind, arrays) {
     [low, high] = [low - padding, high + padding];
   }
   const ticks = decades(low, high, 5);
-  return { kind, colours, at: Math.log10, low, high, ticks, typical: 10 ** quantile(0.5) };
+  const [least, most] = extremes(arrays);
+  const beyond = [Math.log10(least) < low && least, Math.log10(most) > high && most];
+  return { kind, colours, at: Math.log10, low, high, ticks, beyond, typical: 10 ** quantile(0.5) };
 }
 
 /** An axis for curves: logarithmic if they are positive and span a wide range. */
 export function curveScale(arrays) {
   const finite = arrays.flatMap((values) => [...values].filter(Number.isFinite));
   if (finite.some((value) => value < 0)) return linearScale(finite, finite, finite);
-  const logs = sortedLogs([finite]);
-  const [low, high] = body(logs, 1.5, 6);
-  if (high - low > 1.3) return scale(Math.log10, low, high, decades(low, high, 3));
-  return scale((value) => value, finite.includes(0) ? 0 : 10 ** low, logs.length ? 10 ** high : 1);
+  // Each curve has its own body, so that one run is never beyond the scale for being unlike another.
+  const logs = arrays.map((values) => sortedLogs([values])).filter((each) => each.length);
+  const ends = logs.length ? logs.flatMap((each) => body(each, 1.5, 6)) : [0];
+  const [low, high] = [Math.min(...ends), Math.max(...ends)];
+  if (high - low > 1.7) return scale(Math.log10, low, high, decades(low, high, 3));
+  const [least, most] = [finite.includes(0) ? 0 : 10 ** low, 10 ** high];
+  // At least a tenth of the value, or a steady curve would show nothing but its noise.
+  const padding = Math.max(0.1 * most - (most - least), 0) / 2;
+  return scale((value) => value, least - padding, most + padding);
 }
 
 /** An axis for intervals, which leaves out those that reach far beyond the others. */
@@ -59,17 +71,38 @@ export function decades(low, high, most) {
   const every = [1, 2, 3, 4, 5, 10, 20, 50, 100].find((each) => each >= needed) ?? 200;
   const tickvals = [];
   for (let at = Math.ceil(low / every) * every; at <= high; at += every) tickvals.push(at);
-  return { tickvals, ticktext: tickvals.map((at) => number(10 ** at, 1)) };
+  return {
+    tickvals,
+    ticktext: alike(
+      tickvals.map((at) => 10 ** at),
+      1,
+    ),
+  };
+}
+
+/** Evenly spaced ticks at round values: no more than `most`, and two if there is room. */
+export function roundTicks(low, high, most) {
+  const unit = 10 ** Math.floor(Math.log10((high - low) / most));
+  const multiples = (every) => {
+    const [first, last] = [Math.ceil(low / every), Math.floor(high / every)];
+    return Array.from({ length: last - first + 1 }, (_, at) => (first + at) * every);
+  };
+  if (!(unit > 0 && unit < Infinity)) return { tickvals: [], ticktext: [] };
+  const choices = [1, 1.5, 2, 3, 4, 5, 6, 8, 10, 20].map((factor) => multiples(factor * unit));
+  const fits = (ticks) => ticks.length <= most;
+  const roundest = [8, 5, 2, 0].map((at) => choices[at]);
+  const tickvals = roundest.find((ticks) => fits(ticks) && ticks.length > 1) ?? choices.find(fits);
+  return { tickvals, ticktext: alike(tickvals, 12) };
 }
 
 /** `place` keeps a value on the chart, and `side` says if it lies above (1) or below (-1) it. */
-function scale(at, least, most, ticks = { nticks: 4, tickformat: ".4~g" }) {
+function scale(at, least, most, ticks) {
   const padding = 0.1 * (most - least || Math.abs(most) || 1);
   const [low, high] = [least - padding, most + padding];
   return {
     low,
     high,
-    layout: { range: [low, high], ...ticks },
+    layout: { range: [low, high], ...(ticks ?? roundTicks(low, high, 3)) },
     place: (value) => Math.min(Math.max(at(value), low), high),
     side: (value) => (at(value) > high) - (at(value) < low),
   };
@@ -85,6 +118,17 @@ function body(sorted, widestGap, farthest) {
     while (near(sorted[at], widestGap) && near(sorted[middle], farthest)) at += direction;
     return sorted[at];
   });
+}
+
+function extremes(arrays) {
+  let [least, most] = [Infinity, 0];
+  for (const values of arrays) {
+    for (const value of values) {
+      if (value > 0 && value < least) least = value;
+      if (value > most && value < Infinity) most = value;
+    }
+  }
+  return [least, most];
 }
 
 function sortedLogs(arrays, most = Infinity) {

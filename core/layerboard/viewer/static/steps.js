@@ -43,7 +43,7 @@ export class StepAxis {
   }
 
   /** Plotly's settings for this axis: the roundest steps that fit get labels. */
-  layout(pixels, spacing = 48) {
+  layout(pixels, spacing = 44) {
     const shown = Array.from({ length: this.length }, (_, at) => this.first + at);
     shown.sort((a, b) => roundness(this.steps[b]) - roundness(this.steps[a]));
     const apart = (spacing * this.length) / pixels;
@@ -52,7 +52,7 @@ export class StepAxis {
       if (tickvals.every((other) => Math.abs(other - at) >= apart)) tickvals.push(at);
     }
     const ticktext = tickvals.map((at) => shortStep(this.steps[at]));
-    return { range: [...this.range], tickvals, ticktext, tickangle: 0, showgrid: false };
+    return { range: [...this.range], tickvals, ticktext, showgrid: false };
   }
 
   #within(position) {

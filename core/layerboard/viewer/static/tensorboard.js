@@ -1,21 +1,22 @@
 // The page inside TensorBoard, which calls `render` in a frame of its own origin.
 
-import { start } from "./app.js";
 import { element, loadScript } from "./dom.js";
 
 const POLL_MILLISECONDS = 5000;
 
 export async function render() {
-  const sheet = element("link", { rel: "stylesheet", href: "static/style.css" });
-  await new Promise((resolve) => {
-    sheet.onload = sheet.onerror = resolve;
-    document.head.append(sheet);
-  });
-  const app = start({ ask, plotly: loadPlotly() });
+  // The charting script is by far the largest file, so it does not wait for the other modules.
+  const plotly = loadPlotly();
+  plotly.catch(() => {}); // reported when a chart is first needed
+  const [{ start }] = await Promise.all([import("./app.js"), loadStyle()]);
+  const app = start({ ask, plotly });
   followTheme(app);
   followReloadButton(app);
   // TensorBoard hides the frame, rather than removing it, while another tab is shown.
-  setInterval(() => !document.hidden && innerWidth > 0 && app.poll(), POLL_MILLISECONDS);
+  setInterval(
+    () => !document.hidden && innerWidth * innerHeight > 0 && app.poll(),
+    POLL_MILLISECONDS,
+  );
 }
 
 async function ask(route, run = "", name = "") {
@@ -23,6 +24,13 @@ async function ask(route, run = "", name = "") {
   const reply = await fetch(`${route}?${new URLSearchParams({ run, name })}`);
   if (!reply.ok) throw new Error(await reply.text());
   return reply.text();
+}
+
+function loadStyle() {
+  return new Promise((onload) => {
+    const href = "static/style.css";
+    document.head.append(element("link", { rel: "stylesheet", href, onload, onerror: onload }));
+  });
 }
 
 async function loadPlotly() {

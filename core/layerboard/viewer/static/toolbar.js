@@ -35,13 +35,19 @@ export function createToolbar({ choose, open }) {
   });
   const listMeasures = memo((listed) => {
     const button = ({ key, title, meaning }) => {
-      const onclick = () => choose({ measure: key });
+      const onclick = () => choose({ measure: key, favourite: key });
       return element("button", { value: key, title: meaning, onclick }, title);
     };
     fill(measures, JSON.parse(listed).map(button));
   });
 
-  const node = element("nav.toolbar", {}, picker, measures, element(".narrowing", {}, folding, filter));
+  const node = element(
+    "nav.toolbar",
+    {},
+    picker,
+    measures,
+    element(".narrowing", {}, folding, filter),
+  );
   return {
     node,
     draw(catalogue, state, runs) {
@@ -50,7 +56,7 @@ export function createToolbar({ choose, open }) {
       listMeasures(JSON.stringify(catalogue.measures));
       [run.value, other.value] = [state.run, state.other ?? ""];
       for (const button of measures.children) button.ariaPressed = button.value === state.measure;
-      if (document.activeElement !== filter) filter.value = state.filter;
+      if (filter.value !== state.filter) filter.value = state.filter;
       folded.checked = state.folded;
       folding.hidden = !runs.some(({ map }) => isDeep(map.layers));
     },

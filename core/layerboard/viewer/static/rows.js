@@ -1,0 +1,84 @@
+// What marks the rows: the names beside the map, and the frames round chosen and sick layers.
+
+import { element, fill } from "./dom.js";
+import { counted } from "./format.js";
+
+const [LINE_HEIGHT, ROOMY_LINE] = [12, 16];
+const SEVERITIES = ["info", "warning", "error"];
+const EVERY_COLUMN = "2 / -1";
+
+export function createRows({ choose, toggle }) {
+  const [labels, highlights] = [element(".labels"), element(".highlights")];
+
+  function draw({ rows, opened, rowOf }, rowHeight, { runs, layer, comparing }) {
+    const findings = runs.map((run) => run.overview.findings);
+    const severities = severitiesByRow(findings.flat(), rowOf);
+    const selected = rowOf.get(layer) ?? -1;
+    const span = (first, last = first) => ({
+      top: `${first * rowHeight}px`,
+      height: `${(last - first + 1) * rowHeight}px`,
+    });
+
+    const label = (row) => {
+      const { key, label, layers } = rows[row];
+      return element(
+        "button.label",
+        {
+          title: key ? `${label}: ${counted(layers.length, "layer")}. Click to open.` : label,
+          style: { top: `${(row + 0.5) * rowHeight}px` },
+          dataset: { severity: severities.get(row) ?? "" },
+          ariaCurrent: String(row === selected),
+          onclick: () => (key ? toggle(key, true) : choose({ layer: label })),
+        },
+        severities.has(row) && element("i.badge", { ariaHidden: "true" }),
+        element("span.name", {}, element("bdi", {}, label)),
+        key && element("span.folded", {}, `${layers.length} ▸`),
+      );
+    };
+    const bracket = ({ key, label, first, last, nesting }) => {
+      const style = { ...span(first, last), left: `${7 * nesting}px` };
+      const onclick = () => toggle(key, false);
+      return element("button.bracket", { title: `Fold ${label}`, style, onclick });
+    };
+    const labelled = rowsToLabel(rows, rowHeight, [selected, ...severities.keys()]);
+    fill(labels, labelled.map(label), opened.map(bracket));
+
+    const frame = (selector, row, gridColumn, dataset) =>
+      element(selector, { style: { ...span(row), gridColumn }, dataset });
+    const sick = findings.flatMap((own, at) => {
+      const columns = comparing ? `${2 + at} / span 1` : EVERY_COLUMN;
+      return [...severitiesByRow(own, rowOf)].map(([row, severity]) =>
+        frame(".sick", row, columns, { severity }),
+      );
+    });
+    fill(highlights, selected >= 0 && frame(".selected", selected, EVERY_COLUMN), sick);
+  }
+
+  return { labels, highlights, draw };
+}
+
+/** Wide enough for the longest name, within reason. */
+export function labelsWidth({ rows }) {
+  const letters = rows.reduce((most, row) => Math.max(most, row.label.length + 5 * !!row.key), 0);
+  return Math.min(Math.max(6.7 * letters + 48, 96), 230);
+}
+
+/** Where rows are thinner than text, the `important` ones get a name, and then others that fit. */
+function rowsToLabel(rows, rowHeight, important) {
+  const apart = rowHeight >= LINE_HEIGHT ? 1 : Math.ceil(ROOMY_LINE / rowHeight);
+  const regular = [...rows.keys()].filter((row) => row % apart === 0);
+  const blocked = new Set();
+  const labelled = [...important, ...regular].filter((row) => {
+    if (row < 0 || blocked.has(row)) return false;
+    for (let near = row - apart + 1; near < row + apart; near++) blocked.add(near);
+    return true;
+  });
+  return labelled.sort((a, b) => a - b);
+}
+
+/** The gravest of each row's findings. */
+function severitiesByRow(findings, rowOf) {
+  const shown = findings.filter(({ layer }) => rowOf.has(layer));
+  shown.sort((a, b) => SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity));
+  return new Map(shown.map(({ layer, severity }) => [rowOf.get(layer), severity]));
+}

@@ -1,0 +1,83 @@
+"""Real servers on the loopback interface, and a real browser to look at them."""
+
+import contextlib
+import os
+import queue
+import re
+import shutil
+import subprocess
+import sys
+import threading
+
+from playwright.sync_api import sync_playwright
+
+PATIENCE_SECONDS = 120
+_QUIET_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+# The `tensorboard` command, with its own switch for not loading TensorFlow.
+_TENSORBOARD = """
+import sys, types
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
+{prelude}
+from tensorboard.main import run_main
+run_main()
+"""
+
+
+@contextlib.contextmanager
+def chromium():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if not path:
+        raise RuntimeError("Install Chromium, or set CHROMIUM to the path of its program.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_QUIET_FLAGS)
+
+
+class Server:
+    """A process that prints its address. `output` has the lines that it has printed."""
+
+    def __init__(self, *arguments, cwd=None):
+        self.process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=cwd,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.output = []
+        self._addresses = queue.Queue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        self.address = self._addresses.get(timeout=PATIENCE_SECONDS)
+        assert self.address, "".join(self.output)
+        self.root = self.address.partition("#")[0]
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(PATIENCE_SECONDS)
+
+    def _read(self):
+        with self.process.stdout as lines:
+            for line in lines:
+                self.output.append(line)
+                if address := re.search(r"http://localhost:\d+\S*", line):
+                    self._addresses.put(address[0])
+        self._addresses.put(None)
+
+
+def tensorboard(*flags, prelude=""):
+    """`prelude` is Python code to run first."""
+    return Server("-c", _TENSORBOARD.format(prelude=prelude), "--port=0", *flags)
+
+
+def layerboard_show(*arguments, cwd=None):
+    return Server("-m", "layerboard", "show", *arguments, cwd=cwd)

@@ -1,0 +1,71 @@
+"""The front end's own arithmetic, run in the browser."""
+
+import math
+
+import pytest
+
+FOLD = """({ fold }, names, pinned) =>
+  fold(names, { toggled: new Map(), pinned: new Set(pinned) }).rows.map((row) => row.label)"""
+
+
+def test_a_shallow_model_is_not_folded(tab):
+    names = ["encoder.0.a", "encoder.0.b", "encoder.0", "encoder.1.a", "head"]
+    assert tab.evaluate("folding", FOLD, names, []) == names
+
+
+def test_keras_style_names_fold_too(tab):
+    names = [f"conv{a}_block{b}_{c}" for a in range(5) for b in range(6) for c in ("conv", "bn")]
+    expected = [f"conv{a}_block{b}" for a in range(5) for b in range(6)]
+    assert tab.evaluate("folding", FOLD, names, []) == expected
+
+
+def test_a_long_flat_list_folds_into_stretches(tab):
+    labels = tab.evaluate("folding", FOLD, [f"dense_{at}" for at in range(1000)], ["dense_30"])
+    assert labels[:3] == ["dense_0 … dense_24", "dense_25", "dense_26"]
+    assert len(labels) == 39 + 25
+
+
+def test_merging_keeps_the_order_of_both_models(tab):
+    merged = tab.evaluate("folding", "(m, ...lists) => m.merged(lists)", list("acd"), list("zabde"))
+    assert "".join(merged) == "zabcde"
+
+
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [
+        ([1, 3, 0.2, math.nan], 3),
+        ([1, 3, 1e-9, 2], 1e-9),
+        ([1, 1e9, 0, 2], 0),
+        ([0, 1e9, 2, math.inf], math.inf),
+    ],
+)
+def test_a_cell_of_many_layers_and_samples_shows_the_most_extreme(tab, values, shown):
+    function = """({ Cells }, values) => {
+      const map = { layers: ["a", "b"], steps: [0, 100], values };
+      return new Cells(map, [map], { kind: "size", typical: 1 }, 0, 1, 1).at(0, 0).value;
+    }"""
+    assert tab.evaluate("cells", function, values) == shown
+
+
+def test_steps_between_and_beyond_the_samples_have_a_place(tab):
+    function = """({ StepAxis }) => {
+      const axis = new StepAxis([10, 20, 100]);
+      const places = [0, 15, 40, 150].map((step) => axis.position(step, 0, 200));
+      return [places, [-5, 70, 1e9, null].map((step) => axis.nearest(step))];
+    }"""
+    assert tab.evaluate("steps", function) == [[-0.5, 0.5, 1.25, 2.25], [0, 2, 2, 2]]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[], [0, 0], [5], [-2, -1, 3], [math.nan, math.inf], [1, 1 + 1e-15], [1e-300, 2e-300], [1e300]],
+)
+def test_any_curve_gets_a_scale_that_holds_it(tab, values):
+    function = """({ curveScale }, values) => {
+      const { low, high, side, layout } = curveScale([values]);
+      return [high - low, values.filter(Number.isFinite).map(side), layout.ticktext];
+    }"""
+    span, sides, ticks = tab.evaluate("scales", function, values)
+    assert 0 < span < math.inf
+    assert not any(sides)
+    assert len(set(ticks)) == len(ticks) >= 2

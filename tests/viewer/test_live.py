@@ -1,0 +1,51 @@
+"""A run that begins after TensorBoard, under its Python reader and behind a path prefix."""
+
+from playwright.sync_api import expect
+
+from tests.viewer.browser import tensorboard
+from tests.viewer.tab import Tab
+from tests.viewer.training import Training, poison, shallow
+
+# Hands the page's timer to the test, so that only what the test does can bring news.
+HELD_TIMER = "if (window !== top) window.setInterval = (tick) => (window.tick = tick);"
+
+
+def test_the_tab_follows_a_live_run(browser, tmp_path):
+    logs = tmp_path / "logs"
+    with tensorboard(f"--logdir_spec=mine:{logs}", "--path_prefix=/some/where") as server:
+        assert server.root.endswith("/some/where/")
+        tab = Tab(browser)
+        tab.page.add_init_script(HELD_TIMER)
+        tab.page.goto(f"{server.root}#layerboard")
+        notice = tab.enter_frame().find(".notice")
+        expect(notice).to_contain_text(f"There is no run under {logs}")
+        expect(notice).to_contain_text("callbacks=[Board()]")
+
+        model = shallow()
+        training = Training(model, logs / "live", before_step=poison(model.dense2, 32)).until(4)
+        tab.page.locator("app-header-reload button").click()
+        expect(tab.find(".stepper output")).to_have_text("step 4")
+        assert tab.settle().map().shape == (5, 4)
+        assert tab.texts('[aria-label="Run"] option') == ["mine/live"]
+
+        # Until the user chooses a step, the page stays on the latest.
+        tab.click(".label", "dense4")
+        training.until(16)
+        tab.frame.evaluate("tick()")
+        expect(tab.find(".stepper output")).to_have_text("step 16")
+
+        tab.settle().click_cell(3, 2)
+        training.until(32)
+        tab.frame.evaluate("tick()")
+        expect(tab.find(".finding")).to_contain_text("NaN or infinity in dense2 at step 32")
+        assert tab.settle().map().shape == (5, 7)
+        assert tab.choice == ("Gradient size", "dense4", "step 2")
+        training.watcher.close()
+        # TensorBoard itself asks for its fonts without the prefix.
+        tab.errors[:] = [each for each in tab.errors if "/font-roboto/" not in each]
+        tab.check_console()
+
+    tab.frame.evaluate("tick()")
+    expect(tab.find(".trouble")).to_contain_text("TensorBoard is not answering")
+    assert tab.map().shape == (5, 7)
+    tab.close()
