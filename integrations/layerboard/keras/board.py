@@ -1,6 +1,7 @@
 """`Board`: the callback."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from layerboard.diagnosis.finding import Finding
@@ -11,18 +12,15 @@ from layerboard.recorder.options import Keywords, Options
 from layerboard.recorder.recorder import Recorder
 
 with needs("keras", "keras"):
-    try:
+    # Either Keras accepts the other's callbacks, so the older one is used only where it is alone.
+    if find_spec("keras") is None and find_spec("tf_keras"):
+        from tf_keras.callbacks import Callback
+    else:
         from keras.callbacks import Callback
-    except ModuleNotFoundError as missing:
-        if missing.name != "keras":
-            raise
-        try:
-            from tf_keras.callbacks import Callback
-        except ModuleNotFoundError:
-            raise missing from None
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from importlib.util import find_spec
+from typing_extensions import Unpack
 
 Logs = Mapping[str, Any] | None
 
@@ -76,7 +74,7 @@ class Board(Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # There is no `on_train_batch_end`: having one makes Keras wait for the device every step.
         if self._training and self._stage == "training":
-            self._training.intercept()
+            self._training.interception.arm()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if self._training and self._stage == "training":
@@ -90,7 +88,7 @@ class Board(Callback):  # type: ignore[misc]
     def _attach(self) -> None:
         training = self._training
         if training:
-            training.withdraw()
+            training.interception.withdraw()
             self._next_step = training.step
         if not (training and training.follows(self._fitted)):
             self._training = training = Training(self._fitted, self._recorder)

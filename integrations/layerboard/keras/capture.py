@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from layerboard.keras import flow, taps
-from layerboard.keras.optimizers import unwrapped
+from layerboard.keras.optimizers import micro_batches_of, unwrapped
 from layerboard.keras.structure import Place, dtype_name
 from layerboard.keras.subject import Subject
 from layerboard.recorder.sample import ParameterId
@@ -67,6 +67,7 @@ class Capture:
         self._inputs: dict[Hashable, str] = {}
         self._outputs_of: Counter[str] = Counter()
         self._strangers: set[int] = set()
+        self._rematerialized: set[int] = set()
         self._channels_first = False
         self._applying = False
         self._layer_guard = subject.notices.guard("capture a layer's output")
@@ -125,6 +126,8 @@ class Capture:
         place = self._place_of(layer)
         if place is None or place.inner or self._is_recomputed(place):
             return None
+        if self._subject.private.recomputes(layer):
+            self._rematerialized.add(id(layer))
         reads = self._nodes(inputs)
         if place.parent is None:
             self._name_inputs(inputs[0][:1])
@@ -139,10 +142,10 @@ class Capture:
 
     def _is_recomputed(self, place: Place) -> bool:
         """The backward pass reruns a block's `call` directly, so its sublayers turn up alone."""
-        parent = place.parent
-        if self._frames or parent is None or parent.parent is None:
-            return False
-        return self._subject.private.recomputes(parent.layer)
+        block = None if self._frames else place.parent
+        while block and id(block.layer) not in self._rematerialized:
+            block = block.parent
+        return block is not None
 
     def _name_inputs(self, inputs: Any) -> None:
         named = inputs[0] if inputs and isinstance(inputs[0], Mapping) else {flow.INPUT: inputs}
@@ -210,6 +213,10 @@ class Capture:
             variables = subject.private.variables_of(optimizer)
         if any(id(each) not in subject.structure.weights for each in variables):
             subject.structure.scan()
+        if not (subject.is_keras_2 or optimizer.built):
+            # It would do this itself, but too late for us to read its scale and accumulators.
+            with subject.library.name_scope(optimizer.name, caller=optimizer):
+                optimizer.build(variables)
         with contextlib.ExitStack() as stack:
             if state is not None:
                 mapping = list(zip(optimizer.variables, state, strict=True))
@@ -228,15 +235,14 @@ class Capture:
 
     def _as_applied(self, optimizer: Any, gradient: Any, variable: Any) -> Any:
         """A gradient without the loss scale, and averaged with those accumulated before it."""
-        optimizers, inner = self._subject.optimizers, unwrapped(optimizer)
-        if optimizers.hands_scaled_gradients(optimizer):
+        if self._subject.optimizers.hands_scaled_gradients(optimizer):
             gradient = self._graph.divide(gradient, optimizer.scale_loss(1.0))
-        if not (micro_batches := getattr(inner, "gradient_accumulation_steps", None)):
+        if (micro_batches := micro_batches_of(optimizer)) == 1:
             return gradient
-        earlier = self._subject.private.accumulator(inner, variable) if inner.built else 0
+        earlier = self._subject.private.accumulator(unwrapped(optimizer), variable)
         if earlier is None:
             return None
-        total = self._subject.library.ops.add(gradient, getattr(earlier, "value", earlier))
+        total = self._subject.library.ops.add(gradient, earlier.value)
         return self._graph.reach(self._graph.divide(total, micro_batches))
 
 

@@ -1,7 +1,10 @@
 """Counting steps, mostly without asking the device."""
 
+import contextlib
+from collections.abc import Iterator
+
 from layerboard.keras.engine import Engine
-from layerboard.keras.optimizers import unwrapped
+from layerboard.keras.optimizers import micro_batches_of, unwrapped
 from layerboard.keras.subject import Subject
 
 
@@ -10,7 +13,7 @@ class Clock:
 
     def __init__(self, subject: Subject, engine: Engine) -> None:
         self._subject, self._engine = subject, engine
-        self.micro_batches = subject.optimizers.micro_batches
+        self.micro_batches = micro_batches_of(subject.optimizers.first)
         # A skipped micro-batch puts off the update, which only the optimizer knows.
         self._asks_always = self.micro_batches > 1 and subject.optimizers.scales_dynamically
         self.batches = 0
@@ -31,6 +34,15 @@ class Clock:
         """The steps that the next `batches` belong to."""
         return range(self.step, (self.batches + batches - 1) // self.micro_batches + 1)
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """A context whose advances are taken back."""
+        batches = self.batches
+        try:
+            yield
+        finally:
+            self.batches = batches
+
     def mark(self, batches_known: bool) -> None:
         """Call before an execution."""
         self._marked = self._counts() if self._asks_always or not batches_known else None
@@ -45,7 +57,7 @@ class Clock:
     def _counts(self) -> list[int]:
         counts = []
         for optimizer in map(unwrapped, self._subject.optimizers.all):
-            per_update = getattr(optimizer, "gradient_accumulation_steps", None) or 1
+            per_update = micro_batches_of(optimizer)
             counter = self._subject.private.batches_applied(optimizer) if per_update > 1 else None
             with self._engine.reading(optimizer):
                 if counter is None:

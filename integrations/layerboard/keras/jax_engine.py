@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from layerboard.keras.engine import Arguments, Engine, Replay
 from layerboard.keras.flow import Graph
 from layerboard.keras.private import Private
 from layerboard.keras.subject import Subject
+from layerboard.keras.taps import patched
 
 # The next step consumes the state's buffers, so what is read later has to be a copy.
 _copied = jax.jit(jax.numpy.stack)
@@ -117,7 +119,7 @@ class JaxEngine(Engine):
             graph = _Jaxpr(private, private.trace_of(jax.tree.leaves(state)[0]))
             capture = Capture(self._subject, graph)
             traced.append((capture, graph))
-            with capture.listening():
+            with capture.listening(), _without_rematerialization(self._subject.library.Layer):
                 _, state = self._model.train_step(state, batch)
             return graph.marked, capture.handed, capture.seen, state
 
@@ -133,6 +135,17 @@ class JaxEngine(Engine):
         # JAX gives zeros, not None, for a parameter that the loss does not depend on.
         seen.gradients.update({key: None for key, each in handed.items() if graph.is_zero(each)})
         return seen, state if applies else None
+
+
+def _without_rematerialization(layer_class: type) -> AbstractContextManager[None]:
+    """No value can leave `jax.checkpoint`, and a replay keeps every output anyway."""
+    if not hasattr(layer_class, "rematerialized_call"):
+        return contextlib.nullcontext()
+
+    def directly(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call
+
+    return patched(layer_class, "rematerialized_call", lambda *_: directly)
 
 
 class _Unstacked(Sequence[Any]):

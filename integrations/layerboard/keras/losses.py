@@ -53,7 +53,7 @@ class Losses:
             self._recorder.scalars(step, _evaluated(losses), quiet=True)
 
     def check(self) -> None:
-        """Tell the recorder if the loss that it got unread is not finite. It would see that late."""
+        """Tell the recorder if a loss that it got unread is not finite, which it would see late."""
         unchecked, self._unchecked = self._unchecked, None
         if unchecked and not all(map(math.isfinite, (values := _evaluated(unchecked[1])).values())):
             self._recorder.scalars(unchecked[0], values, quiet=True)
@@ -85,7 +85,7 @@ class Losses:
 
 
 def _started_finite(positions: Sequence[int], parts: Sequence[Part]) -> bool:
-    """A total that is NaN or infinite stays so for the epoch, and says nothing about later steps."""
+    """A total that is NaN or infinite stays so all epoch, and says nothing about later steps."""
     before = parts[0][0]
     return before is None or all(math.isfinite(before()[at]) for at in positions)
 

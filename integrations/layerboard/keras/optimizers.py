@@ -13,6 +13,10 @@ def unwrapped(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def micro_batches_of(optimizer: Any) -> int:
+    return getattr(unwrapped(optimizer), "gradient_accumulation_steps", None) or 1
+
+
 class Optimizers:
     def __init__(self, layers: Sequence[Any], has_stock_step: bool, is_keras_2: bool) -> None:
         """`layers` starts with the model."""
@@ -30,7 +34,6 @@ class Optimizers:
         self.first: Any = self.all[0] if self.all else None
         inner = unwrapped(self.first)
         self.scales_dynamically = inner is not self.first and getattr(self.first, "dynamic", True)
-        self.micro_batches: int = getattr(inner, "gradient_accumulation_steps", None) or 1
         # A step of the user's own may have clipped before it called the optimizer.
         clips = any(getattr(inner, name, None) for name in _CLIPPING)
         self.clipping = "before" if has_stock_step or clips else "after"

@@ -42,8 +42,9 @@ class Sampler:
     def read_weights(self, replayed: bool = False) -> None:
         """Measure those that the open sample lacks."""
         sample, meter, kinds = self._sample, self._engine.meter, self._subject.kinds
-        for weight in self._logged_weights() if sample else ():
-            assert sample
+        if sample is None:
+            return
+        for weight in self._logged_weights():
             if "weights" in kinds and weight.id not in sample.weights:
                 reading = meter.measure(self._engine.value(weight.variable))
                 sample.weights[weight.id] = _flagged(reading, replayed)
@@ -103,7 +104,6 @@ class Sampler:
     def weights_at(self, step: int, final: bool = False) -> Sample:
         """A sample of the weights alone."""
         sample, engine = Sample(step, Facts(final=final)), self._engine
-        self._subject.structure.scan()
         for weight in self._logged_weights() if "weights" in self._subject.kinds else ():
             sample.weights[weight.id] = engine.meter.measure(engine.value(weight.variable))
         engine.meter.collect()

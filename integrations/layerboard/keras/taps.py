@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from layerboard.keras.private import unconverted
@@ -47,8 +48,8 @@ def listening(listener: Listener, layer_class: type, optimizers: Sequence[Any]) 
         for optimizer in optimizers:
             for name, tap in (_KERAS_3_TAPS if stateless else _KERAS_2_TAPS).items():
                 stack.enter_context(patched(optimizer, name, tap))
-        stack.callback(setattr, _thread, "listener", _listener())
-        _thread.listener = listener
+        stack.callback(setattr, _thread, "listeners", _listeners())
+        _thread.listeners = (*_listeners(), listener)
         yield
 
 
@@ -81,46 +82,45 @@ def _put(owner: Any, name: str, value: Any) -> None:
         vars(owner)[name] = value  # `setattr` would have Keras track it
 
 
-def _listener() -> Listener | None:
-    return getattr(_thread, "listener", None)
+def _listeners() -> tuple[Listener, ...]:
+    return getattr(_thread, "listeners", ())
+
+
+def _heard(event: str, call: Callable[[], Any], *details: Any) -> Any:
+    """Make `call` through each of this thread's listeners, of which every `Board` has its own."""
+    for listener in _listeners():
+        call = partial(getattr(listener, event), *details, call)
+    return call()
 
 
 def _tap_call(_: type, original: Method) -> Method:
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (listener := _listener()) is None:
-            return original(layer, *args, **kwargs)
-        return listener.on_call(layer, (args, kwargs), lambda: original(layer, *args, **kwargs))
+        return _heard("on_call", partial(original, layer, *args, **kwargs), layer, (args, kwargs))
 
     return call
 
 
 def _tap_stateless_call(_: type, original: Method) -> Method:
     def stateless_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (listener := _listener()) is None:
-            return original(layer, *args, **kwargs)
-        inputs = (args[2:], {})  # the first two are the layer's variables
-        return listener.on_stateless_call(layer, inputs, lambda: original(layer, *args, **kwargs))
+        inputs: Any = (args[2:], {})  # the first two are the layer's variables
+        return _heard("on_stateless_call", partial(original, layer, *args, **kwargs), layer, inputs)
 
     return stateless_call
-
-
-def _applied(optimizer: Any, state: Any, gradients: Any, variables: Any, apply: Method) -> Any:
-    listener = _listener()
-    return listener.on_apply(optimizer, state, gradients, variables, apply) if listener else apply()
 
 
 def _tap_apply(optimizer: Any, original: Method) -> Method:
     def apply(grads: Any, trainable_variables: Any = None) -> Any:
         variables = None if trainable_variables is None else list(trainable_variables)
-        return _applied(optimizer, None, grads, variables, lambda: original(grads, variables))
+        call = partial(original, grads, variables)
+        return _heard("on_apply", call, optimizer, None, grads, variables)
 
     return apply
 
 
 def _tap_stateless_apply(optimizer: Any, original: Method) -> Method:
     def stateless_apply(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
-        arguments = (optimizer_variables, grads, trainable_variables)
-        return _applied(optimizer, optimizer_variables, grads, None, lambda: original(*arguments))
+        call = partial(original, optimizer_variables, grads, trainable_variables)
+        return _heard("on_apply", call, optimizer, optimizer_variables, grads, None)
 
     return stateless_apply
 
@@ -129,9 +129,8 @@ def _tap_apply_gradients(optimizer: Any, original: Method) -> Method:
     def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
         gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        return _applied(
-            optimizer, None, gradients, variables, lambda: original(pairs, *args, **kwargs)
-        )
+        call = partial(original, pairs, *args, **kwargs)
+        return _heard("on_apply", call, optimizer, None, gradients, variables)
 
     return apply_gradients
 

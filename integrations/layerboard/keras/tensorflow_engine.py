@@ -24,18 +24,22 @@ class TensorFlowEngine(Engine):
         super().__init__(subject)
         self.meter = Meter()
         self._strategy = self._model.distribute_strategy
+        if isinstance(self._strategy, tf.distribute.ParameterServerStrategy):
+            raise NotImplementedError("under ParameterServerStrategy, steps run in other processes")
+        self._replicas = self._strategy.num_replicas_in_sync
         self._compiled = not (self._model.run_eagerly or tf.config.functions_run_eagerly())
         # Each replica has a thread of its own, which only a replay can listen to.
-        self.eager = not self._compiled and self._strategy.num_replicas_in_sync == 1
+        self.eager = not self._compiled and self._replicas == 1
         self.first_process = bool(self._strategy.extended.should_save_summary)
         cluster = self._strategy.cluster_resolver
         self.only_process = not (cluster and cluster.cluster_spec().jobs)
         self._twins: dict[bool, Any] = {}
         self._checkpoints: dict[Hashable, _Checkpoint] = {}
-        self._built = False
+        self._relay: Any = None
 
     def span(self) -> int:
-        return int(self._model.steps_per_execution or 1)
+        steps = self._model.steps_per_execution  # a variable in Keras 2, which shortens it at times
+        return steps if isinstance(steps, int) else int(self.number(steps))
 
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         (iterator,) = arguments
@@ -49,9 +53,9 @@ class TensorFlowEngine(Engine):
         return batches, (iter(batches),)
 
     def build(self, batch: Any, arguments: Arguments) -> None:
-        if self._built or not self._compiled:
+        if not self._compiled:
             return
-        self._built, subject = True, self._subject
+        subject = self._subject
         if subject.is_keras_2:
             # Keras 2 settles its seeds while it traces, so the real step has to go first.
             self._model.train_tf_function.get_concrete_function(*arguments)
@@ -93,7 +97,7 @@ class TensorFlowEngine(Engine):
                 twin = tf.function(
                     twin,
                     autograph=self._subject.is_keras_2,
-                    jit_compile=bool(self._model.jit_compile) and not tf.distribute.has_strategy(),
+                    jit_compile=bool(self._model.jit_compile) and self._replicas == 1,
                     reduce_retracing=True,
                 )
             self._twins[applies] = twin
@@ -145,9 +149,9 @@ class TensorFlowEngine(Engine):
         parts = [part for batch in batches for part in local(batch)]
         spec = tf.nest.map_structure(self._subject.private.replica_spec, iterator.element_spec)
         again = self._strategy.distribute_datasets_from_function(lambda _: _dataset_of(parts, spec))
+        self._relay = iter(again)  # kept, as it owns the resources
+        resources = tf.nest.flatten(self._relay, expand_composites=True)
         # In the original's very type, or Keras's function would be traced anew.
-        resources = tf.nest.flatten(relay := iter(again), expand_composites=True)
-        self._relay = relay  # it owns the resources
         return tf.nest.pack_sequence_as(iterator, resources, expand_composites=True)
 
 

@@ -1,0 +1,74 @@
+"""Seeing inside compiled steps, by running their batches beforehand and undoing it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from layerboard.keras.capture import Seen
+from layerboard.keras.clock import Clock
+from layerboard.keras.engine import Engine, Replay
+from layerboard.keras.sampler import Sampler
+from layerboard.recorder.recorder import Recorder
+from layerboard.recorder.sample import Sample
+
+_REMEDY = (
+    "What needs no replay is still logged. Pass replay=False to silence this, or strict=True to "
+    "see the traceback."
+)
+
+
+class Replays:
+    def __init__(self, engine: Engine, clock: Clock, sampler: Sampler, recorder: Recorder) -> None:
+        self._engine, self._clock, self._sampler = engine, clock, sampler
+        self._notices = recorder.notices
+        # Off for good after a failure.
+        self.enabled = recorder.options.replay
+
+    def preview(self, batch: Any) -> Seen | None:
+        """The readings of a batch that is about to be trained on."""
+        with self._attempt():
+            with self._engine.rehearsal(applies=False) as replay:
+                seen = replay(batch)
+            return self._sampler.measured(seen, replayed=True)
+        return None
+
+    def rehearse(self, batches: Sequence[Any], due: Sequence[int]) -> list[Sample]:
+        """Sample the steps of one execution, between which the real weights are never seen."""
+        clock, sampler = self._clock, self._sampler
+        if self.enabled:
+            with self._attempt(), clock.held(), self._engine.rehearsal(applies=True) as replay:
+                return list(self._samples(replay, batches, due))
+        else:
+            self._notices.warn(
+                "with replay=False and steps_per_execution above 1, only the weights at the start "
+                "of an execution are logged. Make `every` a multiple of steps_per_execution."
+            )
+        sampler.drop()
+        return [sampler.weights_at(clock.step)] if clock.step in due else []
+
+    def _samples(
+        self, replay: Replay, batches: Sequence[Any], due: Sequence[int]
+    ) -> Iterator[Sample]:
+        clock, sampler = self._clock, self._sampler
+        for position, batch in enumerate(batches):
+            step, before = clock.step, clock.batches
+            if step > due[-1]:
+                return
+            if step in due:
+                sampler.begin(step, replayed=position > 0)
+            clock.mark(batches_known=True)
+            seen = replay(batch)
+            clock.advance(1)
+            if step in due and clock.batches > before:
+                sampler.add(sampler.measured(seen, replayed=True))
+            del seen  # or two batches' tensors would be held at once
+            if clock.step > step and (sample := sampler.end(replayed=True)):
+                yield sample
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.enabled = False
+            self._notices.fail("replay a compiled step", error, _REMEDY)

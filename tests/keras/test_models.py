@@ -1,0 +1,162 @@
+import keras
+import numpy as np
+import pytest
+
+import layerboard
+from tests.keras import models
+from tests.keras.harness import Comparison, board, facts_of, fit, normal, tags_of
+from tests.support.checks import assert_logged
+from tests.support.problem import BATCH, LEARNING_RATE
+
+BACKEND = keras.backend.backend()
+ROWS = 2 * BATCH
+
+
+class TestModels(models.Models, *[models.TensorFlowModels] if BACKEND == "tensorflow" else []):
+    keras, ops = keras, keras.ops
+
+
+def descend(model, optimizer, variables, loss_of):
+    """One update in the backend's own idiom, as in a hand-written `train_step`."""
+    if BACKEND == "torch":
+        import torch
+
+        model.zero_grad()
+        (loss := loss_of()).backward()
+        with torch.no_grad():
+            optimizer.apply([each.value.grad for each in variables], variables)
+        return loss.detach()
+    import tensorflow as tf
+
+    with tf.GradientTape() as tape:
+        loss = loss_of()
+    optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+    return loss
+
+
+class Gan(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.maker = keras.layers.Dense(3, name="maker")
+        self.critic = keras.layers.Dense(1, name="critic")
+        self.spare = keras.layers.Dense(1, name="spare")
+        for layer, width in ((self.maker, 4), (self.critic, 3), (self.spare, 1)):
+            layer.build((None, width))
+        self.built = True
+        self.compile(keras.optimizers.SGD(LEARNING_RATE))
+        self.others = {"maker": keras.optimizers.SGD(0.2)}
+        self.others["maker"].build(self.maker.weights)
+        self.optimizer.build(self.critic.weights)
+
+    def call(self, noise):
+        return self.maker(noise)
+
+    def critic_loss(self, noise, real):
+        return keras.ops.mean(self.critic(self.maker(noise)) ** 2 + (self.critic(real) - 1) ** 2)
+
+    def maker_loss(self, noise):
+        return keras.ops.mean((self.critic(self.maker(noise)) - 1) ** 2)
+
+    def train_step(self, *arguments):
+        noise, real = arguments[-1]
+        plan = {
+            "d_loss": (self.optimizer, self.critic.weights, lambda: self.critic_loss(noise, real)),
+            "g_loss": (self.others["maker"], self.maker.weights, lambda: self.maker_loss(noise)),
+        }
+        if BACKEND != "jax":
+            return {name: descend(self, *each) for name, each in plan.items()}
+        import jax
+
+        state, logs = arguments[0], {}
+        values = dict(zip(map(id, self.trainable_variables), state[0], strict=True))
+        slots = {"d_loss": state[2], "g_loss": [each.value for each in plan["g_loss"][0].variables]}
+        for name, (optimizer, variables, loss_of) in plan.items():
+
+            def loss(own, variables=variables, loss_of=loss_of):
+                everything = [(each, values[id(each)]) for each in self.trainable_variables]
+                with keras.StatelessScope([*everything, *zip(variables, own, strict=True)]):
+                    return loss_of()
+
+            own = [values[id(each)] for each in variables]
+            logs[name], slopes = jax.value_and_grad(loss)(own)
+            own, slots[name] = optimizer.stateless_apply(slots[name], slopes, own)
+            values.update(zip(map(id, variables), own, strict=True))
+        return logs, (list(values.values()), state[1], slots["d_loss"], state[3])
+
+
+def test_a_gan_with_its_own_step_and_two_optimizers():
+    noise, real = normal(ROWS, 4), normal(ROWS, 3, seed=1)
+    trained = Comparison(keras, Gan, noise, real)
+    run, gan = trained.run, trained.model
+    trained.assert_descends("critic/weights", gan.critic.kernel)
+    trained.assert_descends("maker/weights", gan.maker.kernel, rate=0.2)
+    kernel, bias = (trained.weight(each, 1) for each in gan.critic.weights)
+    assert_logged(run, "critic/activations_1", 1, real[BATCH:] @ kernel + bias)
+    assert list(run.scalars["d_loss"].steps) == [0, 1]
+    assert run.scalars["g_loss"].values[1] == pytest.approx(gan.history.history["g_loss"][0])
+    assert run.scalars["layerboard/learning_rate"].values[0] == pytest.approx(LEARNING_RATE)
+    assert facts_of(run)[0].unoptimized == ["spare/weights", "spare/biases"]
+    assert run.clipping == "after"
+
+
+def test_a_layer_that_assigns_its_kernel_is_undone_after_a_replay():
+    def build():
+        wrapped = keras.layers.SpectralNormalization(keras.layers.Dense(3, name="dense"), name="sn")
+        model = keras.Sequential([keras.Input((4,)), wrapped])
+        model.compile("sgd", "mse", jit_compile=BACKEND != "tensorflow")
+        return model
+
+    run = Comparison(keras, build, normal(ROWS, 4), normal(ROWS, 3)).run
+    assert tags_of(run, "weights") == {"sn.dense/weights", "sn.dense/biases"}
+    assert tags_of(run, "activations") == {"sn/activations"}
+
+
+def test_a_rematerialized_layer_is_logged_once():
+    def build():
+        inputs = keras.Input((4,))
+        with keras.RematScope():
+            hidden = keras.layers.Dense(3, activation="tanh", name="hidden")
+            model = keras.Model(inputs, keras.layers.Dense(3, name="head")(hidden(inputs)))
+        # Keras cannot compile this for TensorFlow.
+        eager = BACKEND == "tensorflow"
+        model.compile(keras.optimizers.SGD(LEARNING_RATE), "mse", run_eagerly=eager)
+        return model
+
+    trained = Comparison(keras, build, normal(ROWS, 4), normal(ROWS, 3))
+    assert tags_of(trained.run, "activations") == {"hidden/activations", "head/activations"}
+    trained.assert_descends("hidden/weights", trained.model.weights[0])
+
+
+def test_calls_of_one_layer_are_capped_and_namesakes_kept_apart():
+    class Loop(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.twins = [keras.layers.Dense(4, name="twin") for _ in range(2)]
+
+        def call(self, x):
+            for _ in range(10):
+                x = self.twins[0](x)
+            return self.twins[1](x)
+
+    model = Loop()
+    model.compile("sgd", "mse")
+    fit(model, normal(BATCH, 4), normal(BATCH, 4), [board(kinds="activations")])
+    assert set(layerboard.read("run").stats) == {
+        "twin/activations",
+        *(f"twin/activations_{number}" for number in range(1, 8)),
+        "twin_1/activations",
+    }
+
+
+def test_every_layer_of_a_stock_application_appears():
+    model = keras.applications.VGG16(weights=None, input_shape=(32, 32, 3), include_top=False)
+    model.compile("sgd", "mse")
+    fit(model, normal(1, 32, 32, 3), normal(1, 1, 1, 512), [board()])
+    run, names = layerboard.read("run"), [layer.name for layer in model.layers[1:]]
+    assert [layer.name for layer in run.layers] == names
+    assert tags_of(run, "activations") == {f"{name}/activations" for name in names}
+    assert len(tags_of(run, "gradients")) == len(model.weights)
+    assert sum(layer.parameter_count for layer in run.layers) == model.count_params()
+    assert_logged(run, "block1_conv1/weights", 1, model.weights[0].numpy())
+    assert run.stats["block5_conv3/weights/updates"].sampled.all()
+    assert np.isfinite(run.scalars["layerboard/update_ratio"].values).all()

@@ -1,0 +1,157 @@
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+import layerboard
+from layerboard import LayerboardWarning
+from tests.keras import training
+from tests.keras.harness import (
+    Comparison,
+    assert_follows_problem,
+    batches,
+    board,
+    facts_of,
+    fit,
+    network,
+    tags_of,
+)
+from tests.keras.training import NOISY, PLAIN
+from tests.support.checks import assert_logged
+from tests.support.problem import BATCH, LEARNING_RATE
+
+BACKEND = keras.backend.backend()
+
+
+MIRRORED = [training.Mirrored] if BACKEND == "tensorflow" else []
+
+
+class TestTraining(training.Training, training.Replaying, *MIRRORED):
+    keras, ops = keras, keras.ops
+    compiling = {"jit_compile": True}  # noqa: RUF012
+
+    def test_a_compiled_step_with_dropout_trains_as_it_would_unwatched(self):
+        trained = self.compare(NOISY, 3, compiling=self.compiling)
+        assert list(trained.run.stats["output/activations"].steps) == [0, 1, 2]
+
+
+def test_a_replay_draws_the_real_steps_dropout_mask():
+    def build():
+        return network(keras, NOISY, keras.optimizers.SGD(LEARNING_RATE))
+
+    trained = Comparison(keras, build, *batches(NOISY, 2))
+    trained.assert_descends("hidden/weights", trained.model.weights[0])
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return PLAIN.batch(index)
+
+
+def own_kind_of_dataset():
+    if BACKEND == "torch":
+        import torch
+
+        rows = torch.utils.data.TensorDataset(*map(torch.tensor, batches(PLAIN, 3)))
+        return torch.utils.data.DataLoader(rows, BATCH)
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(batches(PLAIN, 3)).batch(BATCH).prefetch(1)
+
+
+@pytest.mark.parametrize("data", [Batches, own_kind_of_dataset])
+def test_datasets_lose_and_repeat_no_batch(data):
+    fit(network(keras, PLAIN), data(), callbacks=[board(every=2)])
+    assert_follows_problem(layerboard.read("run"), PLAIN, 3, [0, 2])
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 3])
+def test_accumulated_micro_batches_are_one_step(steps_per_execution):
+    def build():
+        optimizer = keras.optimizers.SGD(LEARNING_RATE, gradient_accumulation_steps=2)
+        return network(keras, PLAIN, optimizer, steps_per_execution=steps_per_execution)
+
+    halves = {"batch_size": BATCH // 2}
+    run = Comparison(keras, build, *batches(PLAIN, 3), fitting=halves).run
+    assert_follows_problem(run, PLAIN, 3, range(3))
+    assert list(run.stats["hidden/weights"].steps) == [0, 1, 2, 3]
+    if steps_per_execution == 1:
+        losses = [step["loss"] for step in PLAIN.expected(3)[:3]]
+        assert run.scalars["loss"].values == pytest.approx(losses, rel=1e-4)
+
+
+def test_a_micro_batch_that_the_loss_scaler_skips_puts_off_the_update():
+    inner = keras.optimizers.SGD(LEARNING_RATE, gradient_accumulation_steps=2)
+    model = network(keras, PLAIN, keras.optimizers.LossScaleOptimizer(inner))
+    x, y = batches(PLAIN, 2)
+    half = BATCH // 2
+    # Its loss is finite, but not once it is scaled.
+    x, y = np.insert(x, half, 1e18 * x[:half], 0), np.insert(y, half, y[:half], 0)
+    fit(model, x, y, [board()], batch_size=half)
+    run = layerboard.read("run")
+    assert_follows_problem(run, PLAIN, 2, range(2))
+    assert not any(facts.skipped for facts in facts_of(run).values())
+
+
+def test_a_fixed_loss_scale_is_taken_out():
+    optimizer = keras.optimizers.SGD(LEARNING_RATE, loss_scale_factor=64.0)
+    fit(network(keras, PLAIN, optimizer), *batches(PLAIN, 1), [board()])
+    assert_follows_problem(layerboard.read("run"), PLAIN, 1, [0])
+
+
+def test_more_samples_and_more_fits_call_the_model_no_more_often():
+    calls = []
+
+    class Counting(keras.layers.Layer):
+        def call(self, x):
+            calls.append(x)
+            return x
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), Counting()])
+    model.compile("sgd", "mse")
+    callback = board()
+    fit(model, *batches(PLAIN, 2), [callback])
+    calls.clear()
+    fit(model, *batches(PLAIN, 3), [callback])
+    assert len(calls) == (3 if BACKEND == "torch" else 0)
+
+
+def test_a_missing_private_name_costs_one_warning_and_only_what_needs_it():
+    class Renamed(keras.optimizers.SGD):
+        """As if Keras had renamed its accumulators."""
+
+        def __getattribute__(self, name):
+            if (
+                name == "_accumulated_gradients"
+                and "layerboard" in sys._getframe(1).f_globals["__name__"]
+            ):
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+    model = network(keras, PLAIN, Renamed(LEARNING_RATE, gradient_accumulation_steps=2))
+    with pytest.warns(LayerboardWarning, match="no _accumulated_gradients") as caught:
+        fit(model, *batches(PLAIN, 2), [board(strict=False)], batch_size=BATCH // 2)
+    assert sum(each.category is LayerboardWarning for each in caught) == 1
+    run, expected = layerboard.read("run"), PLAIN.expected(2)[1]
+    assert not tags_of(run, "gradients")
+    for tag in ("hidden/activations", "hidden/weights/updates"):
+        assert_logged(run, tag, 1, expected[tag], 1e-4)
+
+
+def test_two_boards_each_see_the_whole_step():
+    callbacks = [board(logdir="one"), board(logdir="other", every=2)]
+    fit(network(keras, PLAIN), *batches(PLAIN, 3), callbacks)
+    assert_follows_problem(layerboard.read("one"), PLAIN, 3, [0, 1, 2])
+    assert_follows_problem(layerboard.read("other"), PLAIN, 3, [0, 2])
+
+
+def test_a_run_that_captures_no_step_says_so():
+    model = network(keras, PLAIN)
+    model.optimizer.iterations.assign(1)
+    with pytest.warns(LayerboardWarning, match="no training step was captured.*`every`"):
+        fit(model, *batches(PLAIN, 1), [board(every=5)])
+    assert list(layerboard.read("run").stats["hidden/weights"].steps) == [2]

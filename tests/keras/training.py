@@ -1,0 +1,320 @@
+"""The ways of training that Board must follow, in Keras 3 and in Keras 2."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import layerboard
+from layerboard import LayerboardWarning
+from tests.keras.harness import (
+    Comparison,
+    assert_follows_problem,
+    batches,
+    board,
+    facts_of,
+    fit,
+    mirrored_strategy,
+    network,
+    normal,
+    state_of,
+    tags_of,
+)
+from tests.support.checks import assert_identical, assert_logged
+from tests.support.problem import BATCH, LEARNING_RATE, PARAMETERS, Problem
+from tests.support.tensorboard_readers import python_reader
+
+PLAIN, NOISY = Problem(), Problem(noisy=True)
+
+
+class Training:
+    keras = ops = None
+    # What `compile` needs for a step that is not run eagerly.
+    compiling: dict
+
+    def network(self, problem=PLAIN, optimizer=None, **compiling):
+        return network(self.keras, problem, optimizer, **compiling)
+
+    def compare(self, problem, steps, optimizer=lambda: None, compiling=None, **options):
+        def build():
+            return self.network(problem, optimizer(), **compiling or {})
+
+        return Comparison(self.keras, build, *batches(problem, steps), **options)
+
+    def callback(self, **hooks):
+        methods = {name: staticmethod(hook) for name, hook in hooks.items()}
+        return type("Hooks", (self.keras.callbacks.Callback,), methods)()
+
+    def assert_untapped(self, model):
+        assert "layerboard" not in self.keras.layers.Layer.__call__.__module__
+        assert "layerboard" not in model.train_function.__module__
+        assert not {"apply", "stateless_apply", "apply_gradients"} & set(vars(model.optimizer))
+
+    def test_each_batch_has_its_own_loss_not_the_running_mean(self):
+        keras = self.keras
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        x, y = np.zeros((7, 1)), np.array([4.0, 4, 0, 0, 0, 0, 3])[:, None]
+        fit(model, x, y, [board(every=None, kinds="weights")], batch_size=2, epochs=2)
+        assert list(layerboard.read("run").scalars["loss"].values) == [16, 0, 0, 9] * 2
+
+    def test_epoch_metrics_and_a_scheduled_rate_but_nothing_from_validation(self):
+        schedule = self.keras.optimizers.schedules.ExponentialDecay(0.04, 1, 0.5)
+        model = self.network(optimizer=self.keras.optimizers.SGD(schedule), metrics=["mae"])
+        validation = (100 * normal(5, 4), normal(5, 3))
+        history = fit(model, *batches(PLAIN, 2), [board()], epochs=2, validation_data=validation)
+        run = layerboard.read("run")
+        for name in ("loss", "mae", "val_loss", "val_mae"):
+            assert list(run.scalars[f"epoch/{name}"].steps) == [1, 3]
+            assert run.scalars[f"epoch/{name}"].values == pytest.approx(history.history[name])
+        rates = run.scalars["layerboard/learning_rate"].values
+        assert rates == pytest.approx([0.04, 0.02, 0.01, 0.005])
+        assert list(run.stats["output/activations"].count) == [3 * BATCH] * 4
+
+    def test_an_evaluate_in_another_callback_leaves_the_loss_true(self):
+        model = self.network()
+        x, y = batches(PLAIN, 3)
+
+        class Evaluating(self.keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                self.model.evaluate(9 * x, y, verbose=0)
+
+        fit(model, x, y, [board(every=100), Evaluating()])
+        expected = [step["loss"] for step in PLAIN.expected(3)[:3]]
+        assert layerboard.read("run").scalars["loss"].values == pytest.approx(expected, rel=1e-4)
+
+    def test_a_generator_of_unknown_length_loses_and_repeats_no_batch(self):
+        fit(self.network(), (PLAIN.batch(step) for step in range(4)), callbacks=[board(every=2)])
+        run = layerboard.read("run")
+        assert_follows_problem(run, PLAIN, 4, [0, 2])
+        assert list(run.stats["hidden/weights"].steps) == [0, 2, 4]
+        assert_logged(run, "hidden/weights", 4, PLAIN.expected(4)[4]["hidden/weights"])
+
+    def test_a_second_fit_goes_on_counting_even_after_a_recompile(self):
+        model, callback = self.network(), board()
+        fit(model, *batches(PLAIN, 2), [callback])
+        fit(model, *batches(PLAIN, 1, start=2), [callback])
+        model.compile(self.keras.optimizers.SGD(LEARNING_RATE), "mse")
+        fit(model, *batches(PLAIN, 2, start=3), [callback])
+        assert_follows_problem(layerboard.read("run"), PLAIN, 5, range(5))
+        assert python_reader("run").steps("hidden/weights") == list(range(6))
+
+    def test_checkpoints_copies_and_early_stopping(self):
+        model, copies = self.network(), []
+
+        def copy_it(batch, logs=None):
+            if not copies:
+                copies.append(pickle.loads(pickle.dumps(saving.model)))
+                copies.append(copy.deepcopy(saving.model))
+
+        saving = self.keras.callbacks.ModelCheckpoint("saved.keras", save_freq=2)
+        stopping = self.keras.callbacks.EarlyStopping("loss", min_delta=1e9, mode="min")
+        callbacks = [board(), self.callback(on_train_batch_begin=copy_it), saving, stopping]
+        history = fit(model, *batches(PLAIN, 2), callbacks, epochs=9)
+        steps = 2 * len(history.epoch)
+        assert steps < 18
+        saved = self.keras.models.load_model("saved.keras")
+        assert_identical(saved.get_weights(), model.get_weights())
+        fit(copies[0], *batches(PLAIN, 1))
+        assert list(layerboard.read("run").scalars["loss"].steps) == list(range(steps))
+        assert_logged(layerboard.read("run"), "hidden/weights", steps, model.get_weights()[0])
+        self.assert_untapped(model)
+
+    def test_an_interrupted_fit_leaves_no_tap_and_can_be_taken_up_again(self):
+        def interrupt(batch, logs=None):
+            if batch == 2:
+                raise KeyboardInterrupt
+
+        model, callback = self.network(), board()
+        with pytest.raises(KeyboardInterrupt):
+            fit(
+                model, *batches(PLAIN, 4), [callback, self.callback(on_train_batch_begin=interrupt)]
+            )
+        fit(model, *batches(PLAIN, 2, start=2), [callback])
+        self.assert_untapped(model)
+        assert_follows_problem(layerboard.read("run"), PLAIN, 4, range(4))
+
+    def test_an_error_inside_a_step_is_the_users_and_all_before_it_is_on_disk(self):
+        class Fragile(self.keras.layers.Layer):
+            broken = False
+
+            def call(self, x):
+                if self.broken:
+                    raise KeyboardInterrupt
+                return x
+
+        fragile = Fragile()
+        model = self.keras.Sequential([self.keras.layers.Dense(3, name="dense"), fragile])
+        model.compile("sgd", "mse", run_eagerly=True)
+        breaking = self.callback(
+            on_train_batch_begin=lambda batch, logs=None: vars(fragile).update(broken=batch == 2)
+        )
+        with pytest.raises(KeyboardInterrupt):
+            fit(model, *batches(PLAIN, 4), [board(), breaking])
+        self.assert_untapped(model)
+        run = layerboard.read("run")
+        assert (
+            list(run.stats["dense/activations"].steps) == list(run.scalars["loss"].steps) == [0, 1]
+        )
+
+    def test_backup_and_restore_resumes_the_run(self):
+        def interrupt(epoch, logs=None):
+            if epoch == 1:
+                raise KeyboardInterrupt
+
+        def train(*others):
+            callback, backup = board(), self.keras.callbacks.BackupAndRestore("backup")
+            fit(self.network(), *batches(PLAIN, 2), [callback, backup, *others], epochs=2)
+
+        with pytest.raises(KeyboardInterrupt):
+            train(self.callback(on_epoch_begin=interrupt))
+        train()
+        assert list(layerboard.read("run").stats["hidden/weights"].steps)[-3:] == [2, 3, 4]
+
+    def test_a_model_is_whole_after_on_finding_has_stopped_its_run(self):
+        def stop(finding):
+            raise KeyboardInterrupt
+
+        poisoned = Problem(poisoned_step=1)
+        model = self.network()
+        with pytest.warns(LayerboardWarning), pytest.raises(KeyboardInterrupt):
+            fit(model, *batches(poisoned, 4), [board(on_finding=stop)])
+        assert int(model.optimizer.iterations.numpy()) == 2
+        assert np.isnan(model.get_weights()[0]).any()
+
+    def test_a_nan_loss_between_samples_sets_off_a_sample(self):
+        callback = board(every=100)
+        with pytest.warns(LayerboardWarning, match="non-finite"):
+            fit(self.network(), *batches(Problem(poisoned_step=3), 9), [callback])
+        run = layerboard.read("run")
+        (step,) = facts_of(run).keys() - {0}
+        assert step in (4, 5)  # JAX runs a step ahead
+        assert facts_of(run)[step].non_finite_loss_step == 3
+        assert list(run.scalars["loss"].steps) == [0, 1, 2, 3]
+        assert [finding.rule for finding in callback.findings] == ["non-finite"]
+
+    def test_gradients_are_read_before_clipping_and_updates_after(self):
+        def optimizer():
+            return self.keras.optimizers.SGD(LEARNING_RATE, global_clipnorm=0.01)
+
+        run, (first, _) = self.compare(PLAIN, 1, optimizer).run, PLAIN.expected(1)
+        assert_logged(run, "hidden/weights/gradients", 0, first["hidden/weights/gradients"])
+        assert run.clipping == "before"
+        assert facts_of(run)[0].norm_before_clipping
+        moved = np.linalg.norm([run.stats[f"{tag}/updates"].norm[0] for tag in PARAMETERS])
+        assert moved == pytest.approx(LEARNING_RATE * 0.01, rel=1e-2)
+
+    def test_steps_within_an_execution_are_sampled_one_by_one(self):
+        compiling = {"steps_per_execution": 3}
+        run = self.compare(PLAIN, 8, compiling=compiling, every=4).run
+        assert_follows_problem(run, PLAIN, 8, [0, 4])
+        assert list(run.stats["hidden/weights"].steps) == [0, 4, 8]
+
+    def test_executions_of_several_steps_train_as_they_would_unwatched(self):
+        run = self.compare(NOISY, 5, compiling={"steps_per_execution": 2}).run
+        assert list(run.stats["output/activations"].steps) == list(range(5))
+
+    @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+    def test_mixed_precision_gradients_are_unscaled(self, policy):
+        mixed = self.keras.mixed_precision
+
+        def optimizer():
+            plain = self.keras.optimizers.SGD(LEARNING_RATE)
+            scaled = policy == "mixed_float16"
+            return mixed.LossScaleOptimizer(plain, initial_scale=2.0**10) if scaled else plain
+
+        mixed.set_global_policy(policy)
+        try:
+            trained = self.compare(PLAIN, 2, optimizer)
+        finally:
+            mixed.set_global_policy("float32")
+        run = trained.run
+        trained.assert_descends("hidden/weights", trained.model.weights[0], tolerance=2e-2)
+        assert run.stats["hidden/activations"].dtype == policy.removeprefix("mixed_")
+        assert run.stats["hidden/weights"].dtype == "float32"
+        assert facts_of(run)[1].loss_scale == (2.0**10 if policy == "mixed_float16" else None)
+
+    def test_a_step_that_the_loss_scaler_skips_is_no_fault(self):
+        mixed = self.keras.mixed_precision
+
+        def optimizer():
+            plain = self.keras.optimizers.SGD(LEARNING_RATE)
+            return mixed.LossScaleOptimizer(plain, initial_scale=2.0**19)
+
+        mixed.set_global_policy("mixed_float16")
+        try:
+            run = self.compare(PLAIN, 7, optimizer).run
+        finally:
+            mixed.set_global_policy("float32")
+        skipped = [facts.skipped for facts in facts_of(run).values()]
+        assert skipped == list(run.stats["hidden/weights/updates"].norm == 0)
+        assert (skipped[0], skipped[-1]) == (True, False)
+        assert run.findings == []
+
+
+class Replaying:
+    """For a step that is compiled."""
+
+    def test_without_replay_weights_updates_and_the_graph_are_logged(self):
+        model = self.network(**self.compiling)
+        fit(model, *batches(PLAIN, 2), [board(replay=False)])
+        run, expected = layerboard.read("run"), PLAIN.expected(2)[1]
+        assert set(run.stats) == {*PARAMETERS, *(f"{tag}/updates" for tag in PARAMETERS)}
+        for tag in run.stats:
+            assert_logged(run, tag, 1, expected[tag], 1e-4)
+        assert [(each.inputs, each.output_shape) for each in run.layers] == [
+            ((), (None, 8)),
+            (("hidden",), (None, 3)),
+        ]
+
+    def test_rows_say_whether_they_come_from_a_replay(self):
+        trained = self.compare(PLAIN, 2, compiling=self.compiling)
+        assert_follows_problem(trained.run, PLAIN, 2, [0, 1])
+        replayed = {stats.kind for stats in trained.run.stats.values() if stats.replayed.any()}
+        assert replayed == {"activations", "gradients"}
+
+    def test_a_replay_that_fails_is_undone_with_one_warning(self):
+        keras = self.keras
+
+        class TooBigToReplay(keras.layers.Layer):
+            def call(self, x):
+                if "layerboard" in keras.layers.Layer.__call__.__module__:
+                    raise MemoryError("out of memory")
+                return x
+
+        def train(*callbacks):
+            keras.utils.set_random_seed(0)
+            stack = [keras.layers.Dense(3, name="dense"), keras.layers.BatchNormalization()]
+            model = keras.Sequential([keras.Input((4,)), *stack, TooBigToReplay()])
+            model.compile("sgd", "mse", **self.compiling)
+            return state_of(model, fit(model, *batches(PLAIN, 3), callbacks))
+
+        with pytest.warns(LayerboardWarning, match="could not replay") as caught:
+            watched = train(board(strict=False))
+        assert sum(each.category is LayerboardWarning for each in caught) == 1
+        assert_identical(train(), watched)
+        run = layerboard.read("run")
+        assert list(run.stats["dense/weights/updates"].steps) == [0, 1, 2]
+        assert not tags_of(run, "gradients")
+
+
+class Mirrored:
+    """TensorFlow's `MirroredStrategy` on two CPU devices."""
+
+    def mirrored(self, problem, steps, **compiling):
+        def build():
+            with mirrored_strategy().scope():
+                return self.network(problem, **compiling)
+
+        return Comparison(self.keras, build, *batches(problem, steps), every=2).run
+
+    def test_replicas_give_the_whole_batchs_numbers(self):
+        # Keras 3 itself fails on several steps per execution under this strategy.
+        run = self.mirrored(PLAIN, 3, steps_per_execution=1 if hasattr(self.keras, "ops") else 2)
+        assert_follows_problem(run, PLAIN, 3, [0, 2])
+        last = PLAIN.expected(3)[2]["loss"]
+        assert run.scalars["loss"].values[-1] == pytest.approx(last, rel=1e-4)
+
+    def test_replicas_with_dropout_train_as_they_would_unwatched(self):
+        assert list(self.mirrored(NOISY, 3).stats["output/activations"].steps) == [0, 2]

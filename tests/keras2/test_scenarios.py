@@ -1,0 +1,88 @@
+import types
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+import layerboard
+from tests.keras import models, training
+from tests.keras.harness import (
+    Comparison,
+    assert_follows_problem,
+    batches,
+    board,
+    fit,
+    network,
+    normal,
+    python,
+)
+from tests.keras.training import PLAIN
+from tests.support.problem import BATCH, LEARNING_RATE
+
+OPS = types.SimpleNamespace(tanh=tf.tanh, mean=tf.reduce_mean)
+
+
+class TestModels(models.Models, models.TensorFlowModels):
+    keras, ops = tf_keras, OPS
+
+
+class TestTraining(training.Training, training.Replaying, training.Mirrored):
+    keras, ops = tf_keras, OPS
+    compiling = {"jit_compile": True}  # noqa: RUF012
+
+
+def test_an_optimizer_of_the_older_kind():
+    model = network(tf_keras, PLAIN, tf_keras.optimizers.legacy.SGD(LEARNING_RATE))
+    fit(model, *batches(PLAIN, 2), [board()])
+    assert_follows_problem(layerboard.read("run"), PLAIN, 2, [0, 1])
+
+
+def test_a_step_of_the_users_own_with_python_control_flow_and_two_optimizers():
+    class Sign(tf_keras.layers.Layer):
+        def call(self, x):
+            if tf.reduce_mean(x) > 0:
+                x = -x
+            return x
+
+    class Pair(tf_keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (tf_keras.layers.Dense(4, name=name) for name in "ab")
+            self.sign = Sign(name="sign")
+            self.compile()
+            self.movers = [tf_keras.optimizers.SGD(rate) for rate in (LEARNING_RATE, 0.2)]
+
+        @tf.function
+        def train_step(self, data):
+            for layer, optimizer in zip((self.first, self.second), self.movers):  # noqa: B905
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean(
+                        (self.second(self.sign(self.first(data[0]))) - data[1]) ** 2
+                    )
+                optimizer.minimize(loss, layer.weights, tape=tape)
+            if loss > 100:
+                loss = tf.constant(np.nan)
+            return {"loss": loss}
+
+    trained = Comparison(tf_keras, Pair, normal(2 * BATCH, 4), normal(2 * BATCH, 4, seed=1))
+    trained.assert_descends("a/weights", trained.model.first.kernel)
+    trained.assert_descends("b/weights", trained.model.second.kernel, rate=0.2)
+    assert "sign/activations_1" in trained.run.stats
+    assert trained.run.scalars["layerboard/learning_rate"].values[0] == np.float32(LEARNING_RATE)
+
+
+def test_the_same_import_works_where_keras_3_is_not_installed():
+    script = python("""
+        import sys
+        sys.modules["keras"] = None
+        import tf_keras
+        from layerboard.keras import Board
+        from tests.keras.harness import batches, fit, network
+        from tests.support.problem import Problem
+
+        assert issubclass(Board, tf_keras.callbacks.Callback)
+        fit(network(tf_keras, Problem()), *batches(Problem(), 1), [Board("run", strict=True)])
+    """)
+    errors = script.communicate(timeout=300)[1]
+    assert script.returncode == 0, errors
+    assert_follows_problem(layerboard.read("run"), PLAIN, 1, [0])
