@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 
 # Keras picks its backend once per process, so the tests run as several processes.
 SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-lightning test-tf1 \
-	test-viewer test-faults test-packaging test-devices test-diagnosis test-core test-numpy-path
+	test-viewer test-faults test-packaging test-devices test-diagnosis test-core test-fixtures test-numpy-path
 
 .PHONY: test lint bench demo $(SUITES)
 
@@ -20,7 +20,7 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(addprefix test-,core devices diagnosis faults lightning packaging torch viewer): test-%: .venv/ready
+$(addprefix test-,core devices diagnosis faults fixtures lightning packaging torch viewer): test-%: .venv/ready
 	$(PYTEST) tests/$*
 
 test-numpy-path: .venv/ready

@@ -56,7 +56,7 @@ def sample_cost(steps):
 
 
 def report_adapter(time_steps, limit, steps=(41, 41, 101)):
-    """`time_steps(model, steps, options)` trains, unwatched if `options` is None, and times each."""
+    """`time_steps(model, steps, options)` times each step; None for `options` is unwatched."""
     plain, watched = [], []
     for _ in range(5):
         plain.append(np.median(time_steps("tiny", 400, None)[_WARM_UP:]))

@@ -26,7 +26,7 @@ def body(pooled_range: Array) -> tuple[float, float]:
 
 
 def sums(parts: Sequence[Reading | None], pooled_ranges: Array) -> Array:
-    """Per shard, counted in the common buckets: absence, counts, moments and buckets, to be summed."""
+    """Per shard: absence, counts, moments and the common buckets, to be reduced by sum."""
     rows = _rows(parts)
     centre, unit = _frames(pooled_ranges)
     offset = np.nan_to_num(rows["mean"] / unit - centre / unit)

@@ -89,7 +89,7 @@ class BoardLogger(pl.loggers.Logger):
 
     @property
     def log_dir(self) -> str:
-        """The folder asked for. Checkpoints go by it, even if the log moves to `run_2` within it."""
+        """The folder asked for. Checkpoints stay in it, even if the log moves to `run_2`."""
         return self._layout.log_dir
 
     @property
@@ -173,7 +173,7 @@ class BoardLogger(pl.loggers.Logger):
 
 
 def _flat(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in metrics.items():
         nested = isinstance(value, Mapping)
         flat |= _flat(value, f"{prefix}{name}/") if nested else {f"{prefix}{name}": value}

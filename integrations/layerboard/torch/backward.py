@@ -16,6 +16,8 @@ class BackwardWatch:
         self.finished = 0
         # Each gradient's norm after the latest backward pass, by the id of its parameter.
         self.norms: dict[int, Tensor] = {}
+        # Whether the inventory's weights were looked up at the end of that pass.
+        self.has_found_weights = False
         self.on_end: Callable[[], None] | None = None
         self._inventory = inventory
         self._guard = notices.guard("read the gradients before clipping")
@@ -44,7 +46,7 @@ class BackwardWatch:
         self._armed, self._hooks = False, []
         self.forget()
 
-    @torch.compiler.disable
+    @internals.never_compiled
     def _on_gradient(self, parameter: Tensor) -> None:
         self.await_end()
 
@@ -55,7 +57,8 @@ class BackwardWatch:
 
     def forget(self) -> None:
         """An update has used up the passes so far."""
-        self.norms, self._witness, self._awaited = {}, None, False
+        self.norms, self._witness = {}, None
+        self._awaited = self.has_found_weights = False
 
     def gradients_were_reset(self) -> bool:
         """Whether the last backward pass's gradients were dropped, rather than added to."""
@@ -65,12 +68,13 @@ class BackwardWatch:
         gradient = parameter.grad
         return gradient is None or (gradient._version != version and not _values(gradient).any())
 
-    @torch.compiler.disable
+    @internals.never_compiled
     def _end(self) -> None:
         self._awaited = False
         self.finished += 1
         with self._guard:
             self._inventory.find_weights()
+            self.has_found_weights = True
             weights = [each for each in self._inventory.weights if each.tensor.grad is not None]
             for _, tensor, _ in weights[-1:]:
                 self._witness = tensor, tensor.grad._version  # type: ignore[union-attr]
@@ -83,11 +87,16 @@ class BackwardWatch:
 @torch.no_grad()
 def gradient_norms(weights: list[Weight]) -> dict[int, Tensor]:
     """The norm of this rank's part of each gradient, by the id of its parameter."""
-    gradients = {id(each.tensor): each.tensor.grad for each in weights}
-    values = {key: _values(each) for key, each in gradients.items() if each is not None}
-    if not values or any(is_partial(each) for each in gradients.values()):
-        return {}
-    return dict(zip(values, internals.norms(list(values.values())), strict=True))
+    values = {}
+    for _, tensor, _ in weights:
+        gradient = tensor.grad
+        if type(gradient) is Tensor and not gradient.is_sparse:
+            values[id(tensor)] = gradient
+        elif is_partial(gradient):
+            return {}
+        elif gradient is not None:
+            values[id(tensor)] = _values(gradient)
+    return dict(zip(values, internals.norms(list(values.values())), strict=True)) if values else {}
 
 
 def _values(gradient: Tensor) -> Tensor:

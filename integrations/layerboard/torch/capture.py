@@ -12,7 +12,7 @@ from layerboard.recorder.sample import Sample
 from layerboard.stats.reading import stack
 from layerboard.torch import internals, shards
 from layerboard.torch.backward import BackwardWatch, gradient_norms
-from layerboard.torch.inventory import Inventory, Weight
+from layerboard.torch.inventory import Inventory, Route, Weight
 from layerboard.torch.observer import Activations, Observer
 from layerboard.torch.optimizers import Optimizers, held_by
 from layerboard.torch.parameters import ParameterReader
@@ -104,7 +104,9 @@ class Capture:
             held = self._held(step, optimizer)
             fresh = [each for each in held if id(each.tensor) not in step.stepped]
             reader.sample.disconnected += [
-                each.name for each in fresh if each.logged and each.tensor.grad is None
+                each.name
+                for each in fresh
+                if each.tensor.grad is None and each.route is not Route.EXCLUDED
             ]
             if optimizer is not None and not step.stepped:
                 facts.learning_rate = _learning_rate(optimizer)
@@ -161,7 +163,7 @@ class Capture:
                 self._notice_unseen()
 
     def commit_if_broken(self, step: int, activations: Activations) -> None:
-        """Keep a step that made no update if its forward pass overflowed, as all may from now on."""
+        """Keep a skipped step whose forward pass overflowed: there may be no other step."""
         with self._guard:
             self._meter.collect()
             readings = [each for parts in activations.values() for each in parts]
@@ -201,8 +203,9 @@ class Capture:
         return ParameterReader(sample, self._recorder, self._meter, self.ranks)
 
     def _current_weights(self) -> list[Weight]:
-        self.inventory.find_layers()
-        self.inventory.find_weights()
+        if not self.backward.has_found_weights:
+            self.inventory.find_layers()
+            self.inventory.find_weights()
         return self.inventory.weights
 
     def is_sharded(self) -> bool:

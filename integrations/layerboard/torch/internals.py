@@ -10,10 +10,12 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What is lost for each name that this release lacks.
 missing: dict[str, str] = {}
@@ -39,6 +41,7 @@ _find("torch:nn.Module._call_impl", _ACTIVATIONS)
 _skip_code = _find("torch._dynamo.eval_frame:skip_code", _ACTIVATIONS)
 _compiler_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", _ACTIVATIONS)
 _graph_task = _find("torch:_C._current_graph_task_id", _ACTIVATIONS)
+_tracing_state = _find("torch:_C._get_tracing_state", _ACTIVATIONS)
 _transform = _find("torch:_C._functorch.peek_interpreter_stack", _ACTIVATIONS)
 dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", _ACTIVATIONS, int)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _ACTIVATIONS)
@@ -86,7 +89,7 @@ def is_flat_shard(parameter: Tensor) -> bool:
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    narrow = any(tensor.element_size() < 4 for tensor in tensors)
+    narrow = any(dtype.itemsize < 4 for dtype in {tensor.dtype for tensor in tensors})
     if _norms and not narrow:
         return list(_norms(tensors))
     return [
@@ -160,9 +163,14 @@ def _call_through(taps: tuple[Tap, ...], module: nn.Module, /, *args: Any, **kwa
     return taps[0](module, proceed, args, kwargs) if taps else proceed(*args, **kwargs)
 
 
+def never_compiled(function: _Function) -> _Function:
+    """For hooks, which may be called from inside a compiled training step."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
 def is_real_forward() -> bool:
     """Not a checkpoint's recomputation, a trace, or a call under `torch.func`."""
-    return _graph_task() == -1 and not torch.jit.is_tracing() and _transform() is None
+    return _graph_task() == -1 and _tracing_state() is None and _transform() is None
 
 
 def in_transform() -> bool:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from layerboard.layers import ROOT, Layer, Parameter, Shape, activation_named, kind_of
@@ -33,10 +34,20 @@ class Entry:
     followed_by: str | None = None
 
 
+class Route(Enum):
+    """How a parameter is measured."""
+
+    EXCLUDED = auto()
+    WHOLE = auto()
+    # A `DTensor`, by all ranks together.
+    DISTRIBUTED = auto()
+    UNKNOWN_PIECE = auto()
+
+
 class Weight(NamedTuple):
     name: ParameterId
     tensor: nn.Parameter
-    logged: bool
+    route: Route
 
 
 class Inventory:
@@ -65,10 +76,13 @@ class Inventory:
             return
         found: dict[int, Weight] = {}
         for entry in self.entries.values():
-            if (module := entry.module()) is not None:
-                for name, tensor in _parameters_of(module):
-                    if id(tensor) not in found or entry.logged > found[id(tensor)].logged:
-                        found[id(tensor)] = Weight((entry.name, name), tensor, entry.logged)
+            module = entry.module()
+            if module is None or not (module._parameters or module._modules):
+                continue
+            for name, tensor in _parameters_of(module):
+                first = found.get(id(tensor))
+                if first is None or (entry.logged and first.route is Route.EXCLUDED):
+                    found[id(tensor)] = Weight((entry.name, name), tensor, _route(entry, tensor))
         self.weights = list(found.values())
 
     def is_lazy(self) -> bool:
@@ -154,12 +168,22 @@ class Inventory:
 
 def _parameters_of(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     for name, tensor in module._parameters.items():
-        if tensor is not None and not nn.parameter.is_lazy(tensor):
+        if tensor is not None and (
+            type(tensor) is nn.Parameter or not nn.parameter.is_lazy(tensor)
+        ):
             yield name, tensor
     # The stored originals: reading a parametrized `.weight` would advance spectral norm's state.
     if _PARAMETRIZATIONS in module._modules:
         for name, tensor in module.get_submodule(_PARAMETRIZATIONS).named_parameters():
             yield name.replace(".", "_"), tensor
+
+
+def _route(owner: Entry, tensor: nn.Parameter) -> Route:
+    if not owner.logged:
+        return Route.EXCLUDED
+    if type(tensor) is not nn.Parameter and hasattr(tensor, "placements"):
+        return Route.DISTRIBUTED
+    return Route.UNKNOWN_PIECE if internals.is_flat_shard(tensor) else Route.WHOLE
 
 
 def _unit_axis(module: nn.Module, kind: str) -> int | None:

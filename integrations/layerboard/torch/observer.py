@@ -242,7 +242,7 @@ class Observer:
         for node in nodes:
             node.register_prehook(partial(self._reached, waiting, self._backward.finished))
 
-    @torch.compiler.disable
+    @internals.never_compiled
     def _reached(self, waiting: list[tuple[int, Forward]], batch: int, gradients: object) -> None:
         with self._recorder.notices.guard("follow a backward pass"):
             if self._backward.gradients_were_reset():

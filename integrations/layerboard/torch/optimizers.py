@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from layerboard.torch import internals
 from layerboard.torch.inventory import Inventory
 from torch.optim import Optimizer
@@ -72,8 +71,8 @@ def listen(listener: Listener) -> None:
     _listeners = (*_listeners, listener)
     if not _hooks:
         # With the compiler off inside them, they also run in a compiled step.
-        _hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
-        _hooks.append(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))
+        _hooks.append(register_optimizer_step_pre_hook(internals.never_compiled(_before_step)))
+        _hooks.append(register_optimizer_step_post_hook(internals.never_compiled(_after_step)))
 
 
 def stop_listening(listener: Listener) -> None:
@@ -117,7 +116,7 @@ def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 def _followed_by(closure: Callable[..., Any], action: Callable[[], None]) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
-        torch.compiler.disable(action)()
+        internals.never_compiled(action)()
         return loss
 
     return wrapped

@@ -1,5 +1,6 @@
 """Measuring the weights, gradients and updates of one sampled step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,14 +10,14 @@ from layerboard.devices.torch import Meter
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.stats.reading import Reading
-from layerboard.torch import internals, shards
-from layerboard.torch.inventory import Weight
+from layerboard.torch import shards
+from layerboard.torch.inventory import Route, Weight
 from layerboard.torch.ranks import Ranks
 from torch import Tensor
 
 
 class ParameterReader:
-    """Plain tensors are measured as they come. Sharded ones wait for `exchange`."""
+    """Whole tensors are measured as they come. Distributed ones wait for `exchange`."""
 
     def __init__(self, sample: Sample, recorder: Recorder, meter: Meter, ranks: Ranks) -> None:
         self.sample = sample
@@ -27,62 +28,81 @@ class ParameterReader:
         self._meter = meter
         self._ranks = ranks
         self._kept: dict[ParameterId, Any] = {}
-        self._shards: list[tuple[shards.Shard, Callable[[Reading], None]]] = []
+        self._waiting: list[tuple[shards.Shard, Callable[[Reading], None]]] = []
 
     def read_weights(self, weights: Sequence[Weight]) -> None:
         if "weights" not in self._kinds:
             return
-        plain, sharded = self._split(weights)
-        self._fill(self.sample.weights, plain, lambda _, tensor: self._meter.measure(tensor))
-        for name, tensor, _ in sharded:
-            self._defer(self.sample.weights, name, tensor, partial(shards.local_part, tensor))
+        self._fill(self.sample.weights, weights, self._meter.measure)
+        for name, tensor, _ in _distributed(weights):
+            store = partial(self.sample.weights.__setitem__, name)
+            self._waiting.append((shards.Shard(tensor, partial(shards.local_part, tensor)), store))
 
     def read_gradients(self, weights: Sequence[Weight], scale: Tensor | None) -> None:
         """`scale` is a loss scale that the gradients still carry."""
         if "gradients" not in self._kinds:
             return
 
-        def unscaled(gradient: Tensor | None) -> Tensor | None:
-            if gradient is None or scale is None:
-                return gradient
-            return gradient.to(torch.promote_types(gradient.dtype, scale.dtype)) / scale.to(
-                gradient.device
-            )
+        def measure(weight: Any) -> Reading:
+            return self._meter.measure(_unscaled(weight.grad, scale))
 
-        plain, sharded = self._split(weights)
-        plain = [(name, unscaled(tensor.grad)) for name, tensor in plain if tensor.grad is not None]
-        self._fill(self.sample.gradients, plain, lambda _, gradient: self._meter.measure(gradient))
-        for name, tensor, _ in sharded:
-            self._defer(
-                self.sample.gradients, name, tensor, partial(_local_gradient, tensor, unscaled)
-            )
+        def shard_of(weight: Any) -> Tensor | None:
+            return None if weight.grad is None else _unscaled(shards.local_gradient(weight), scale)
+
+        self._fill(
+            self.sample.gradients, [w for w in weights if w.tensor.grad is not None], measure
+        )
+        for name, tensor, _ in _distributed(weights):
+            store = partial(self.sample.gradients.__setitem__, name)
+            self._waiting.append((shards.Shard(tensor, partial(shard_of, tensor)), store))
+
+    def read_norms(self, weights: Sequence[Weight], norms: dict[int, Tensor]) -> None:
+        """Add these weights' gradient norms. That of a shard is only this rank's share."""
+        groups: dict[object, list[Any]] = defaultdict(list)
+        for weight in weights:
+            groups[shards.layout_of(weight.tensor)].append(weight.tensor)
+        for tensors in groups.values():
+            found = [norms[id(each)] for each in tensors if id(each) in norms]
+            vector = torch.stack(found) if found else None
+            if shards.is_sharded(tensors[0]):
+                shard = shards.Shard(tensors[0], partial(_same, vector))
+                self._waiting.append((shard, self.norms.append))
+            elif vector is not None:
+                self.norms.append(self._meter.measure(vector))
 
     def keep(self, weights: Sequence[Weight]) -> None:
         if "updates" in self._kinds:
-            plain, sharded = self._split(weights)
-            self._fill(self._kept, plain, lambda _, tensor: self._meter.keep(tensor))
-            self._fill(
-                self._kept,
-                [each[:2] for each in sharded],
-                lambda _, each: shards.update_sample(each),
-            )
+            self._fill(self._kept, weights, self._meter.keep)
+            self._fill(self._kept, weights, shards.update_sample, Route.DISTRIBUTED)
 
     def read_updates(self, weights: Sequence[Weight]) -> None:
         if "updates" not in self._kinds:
             return
-        kept, updates = self._kept, self.sample.updates
-        plain, sharded = self._split(weights)
-        plain = [each for each in plain if each[0] in kept]
-        self._fill(updates, plain, lambda name, tensor: self._meter.change(tensor, kept[name]))
-        for name, tensor, _ in sharded:
-            change = partial(
-                lambda name, tensor: shards.update_sample(tensor) - kept[name], name, tensor
-            )
-            self._defer(updates, name, tensor, change)
+        kept = {
+            id(each.tensor): self._kept[each.name] for each in weights if each.name in self._kept
+        }
+
+        def measure(weight: Tensor) -> Reading:
+            return self._meter.change(weight, kept[id(weight)])
+
+        def shard_of(weight: Tensor) -> Tensor:
+            change: Tensor = shards.update_sample(weight) - kept[id(weight)]
+            return change
+
+        def store(weight: Weight, reading: Reading) -> None:
+            size = weight.tensor.numel()
+            reading.dtype = str(weight.tensor.dtype).removeprefix("torch.")
+            reading.sampled_from = size if reading["count"] < size else 0
+            self.sample.updates[weight.name] = reading
+
+        self._fill(self.sample.updates, [w for w in weights if w.name in self._kept], measure)
+        for weight in _distributed(weights):
+            shard = shards.Shard(weight.tensor, partial(shard_of, weight.tensor))
+            self._waiting.append((shard, partial(store, weight)))
 
     def exchange(self) -> None:
         """Measure the waiting shards, together with every other rank."""
-        waiting, self._shards = self._shards, []
+        waiting, self._waiting = self._waiting, []
         if not waiting:
             return
         if not self._ranks.all_present():
@@ -98,73 +118,39 @@ class ParameterReader:
         if error:
             self._notices.fail("measure a shard", error)
 
-    def read_norms(self, weights: Sequence[Weight], norms: dict[int, Tensor]) -> None:
-        """Add these weights' gradient norms, of which a sharded one is this rank's share."""
-        groups: dict[object, tuple[Tensor, list[Tensor]]] = {}
-        for _, tensor, _ in weights:
-            layout = (tensor.device_mesh, tensor.placements) if shards.is_sharded(tensor) else None  # type: ignore[attr-defined]
-            if (norm := norms.get(id(tensor))) is not None or layout:
-                group = groups.setdefault(layout or tensor.device, (tensor, []))
-                group[1].extend([] if norm is None else [norm])
-        for like, values in groups.values():
-            if shards.is_sharded(like):
-                shard = shards.Shard(like, partial(lambda v: torch.stack(v) if v else None, values))
-                self._shards.append((shard, self.norms.append))
-            else:
-                self.norms.append(self._meter.measure(torch.stack(values)))
-
-    def _split(
-        self, weights: Sequence[Weight]
-    ) -> tuple[list[tuple[ParameterId, Any]], list[Weight]]:
-        """The logged weights that this rank measures alone, and those that all measure together."""
-        plain, sharded = [], []
-        for weight in weights:
-            name, tensor, logged = weight
-            if not logged:
-                continue
-            if type(tensor) is not torch.nn.Parameter and hasattr(tensor, "placements"):
-                sharded.append(weight)
-            elif internals.is_flat_shard(tensor):
+    def _fill(
+        self,
+        results: dict[ParameterId, Any],
+        weights: Sequence[Weight],
+        measure: Callable[[Tensor], Any],
+        wanted: Route = Route.WHOLE,
+    ) -> None:
+        if wanted is Route.WHOLE and not self._ranks.is_first:
+            return
+        for name, tensor, route in weights:
+            if route is wanted:
+                try:
+                    results[name] = measure(tensor)
+                except Exception as error:
+                    remedy = f"It was {name[1]!r} of {name[0]!r}, which exclude= can leave out."
+                    self._notices.fail("measure a parameter", error, remedy)
+            elif route is Route.UNKNOWN_PIECE:
                 self._notices.warn(
                     "parameters sharded by FSDP1 or DeepSpeed are left out, since this rank's "
                     "piece would give wrong numbers. FSDP2 (fully_shard) is supported."
                 )
-            elif self._ranks.is_first:
-                plain.append((name, tensor))
-        return plain, sharded
-
-    def _fill(
-        self,
-        results: dict[ParameterId, Any],
-        tensors: Sequence[tuple[ParameterId, Any]],
-        measure: Callable[[ParameterId, Any], Any],
-    ) -> None:
-        for name, tensor in tensors:
-            try:
-                results[name] = measure(name, tensor)
-            except Exception as error:
-                remedy = f"It was {name[1]!r} of {name[0]!r}, which exclude= can leave out."
-                self._notices.fail("measure a parameter", error, remedy)
-
-    def _defer(
-        self,
-        results: dict[ParameterId, Reading],
-        name: ParameterId,
-        like: Tensor,
-        values: Callable[[], Tensor | None],
-    ) -> None:
-        def store(reading: Reading) -> None:
-            if results is self.sample.updates:
-                reading.dtype = str(like.dtype).removeprefix("torch.")
-                reading.sampled_from = like.numel() if reading["count"] < like.numel() else 0
-            results[name] = reading
-
-        self._shards.append((shards.Shard(like, values), store))
 
 
-def _local_gradient(
-    weight: Tensor, unscaled: Callable[[Tensor | None], Tensor | None]
-) -> Tensor | None:
-    if weight.grad is None:
-        return None
-    return unscaled(shards.local_part(shards.placed_like(weight.grad, weight)))
+def _distributed(weights: Sequence[Weight]) -> list[Weight]:
+    distributed = Route.DISTRIBUTED
+    return [each for each in weights if each.route is distributed]
+
+
+def _unscaled(gradient: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is None:
+        return gradient
+    return gradient.to(torch.promote_types(gradient.dtype, scale.dtype)) / scale.to(gradient.device)
+
+
+def _same(value: Tensor | None) -> Tensor | None:
+    return value

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from layerboard.devices.torch import Meter
+from layerboard.devices.torch_ops import TorchOps
 from layerboard.stats import pooling
 from layerboard.stats.reading import Array, Reading
 from layerboard.stats.sampling import update_stride
@@ -46,16 +47,23 @@ def local_activation(tensor: Any) -> Tensor:
     return local.wait() if hasattr(local, "wait") else local.as_subclass(Tensor)
 
 
-def placed_like(gradient: Any, weight: Any) -> Any:
-    """The gradient laid out as its weight is. All ranks must call this together."""
-    same = _placements(gradient) == _placements(weight)
-    return gradient if same else gradient.redistribute(placements=weight.placements)
+def layout_of(tensor: Any) -> object:
+    """Equal for tensors whose parts lie in the same places."""
+    return (tensor.device_mesh, tensor.placements) if _placements(tensor) else tensor.device
+
+
+def local_gradient(weight: Any) -> Tensor:
+    """This rank's part of a gradient. One that is still a partial sum takes a collective."""
+    gradient = weight.grad
+    if _placements(gradient) != _placements(weight):
+        gradient = gradient.redistribute(placements=weight.placements)
+    return local_part(gradient)
 
 
 def update_sample(weight: Tensor) -> Tensor:
     """This rank's share of the values that are kept to measure an update."""
-    values = local_part(weight).reshape(-1)[:: update_stride(weight.numel())]
-    return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    values: Tensor = TorchOps().sample(local_part(weight), update_stride(weight.numel()))
+    return values
 
 
 @dataclass
@@ -76,7 +84,7 @@ def measure_across_ranks(
     layouts: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for position, shard in enumerate(shards):
         axes = [axis for axis, each in enumerate(shard.like.placements) if not each.is_replicate()]
-        layouts[shard.like.device_mesh, *axes].append(position)
+        layouts[(shard.like.device_mesh, *axes)].append(position)
     errors: list[Exception] = []
 
     def measure_all(measure: Callable[[int, Tensor], Reading]) -> list[Reading | None]:
