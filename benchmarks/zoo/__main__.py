@@ -79,7 +79,7 @@ def score(folder, only):
         results["broken" if fault else "healthy"].append(right := is_right(fault, run.findings))
         found = (f"{f.rule} in {f.layer} at {f.step} ({f.severity})" for f in run.findings)
         losses = run.scalars["loss"].values
-        trend = f"{losses[0]:.3g} to {losses[-20:].mean():.3g}"
+        trend = f"{losses[0]:.3g} to {losses[-1 - len(losses) // 15 :].mean():.3g}"
         verdict = "yes" if right else "[bold red]NO"
         table.add_row(name, fault.rule if fault else "", "\n".join(found), trend, verdict)
     console = Console(highlight=False)

@@ -220,7 +220,7 @@ HELD_OUT = {
     "large-table": Text(partial(bigram, False), optimizer=using("NAdam", 3e-3)),
     "pretrained-low-rank": Topics(low_rank_encoder, optimizer=using("AdamW", 5e-4)),
     "pretrained-resnet": Recipe(
-        DigitClassifier, "images", using("SGD", 0.01, momentum=0.9), batch=8, steps=201
+        DigitClassifier, "images", using("AdamW", 3e-4), batch=8, steps=201
     ),
     "lightning-transformer": LightningRecipe(Transformer, "text", ADAMW, batch=4, micro_batches=2),
     "lightning-bfloat16": LightningRecipe(Functional, optimizer=MOMENTUM, autocast=torch.bfloat16),

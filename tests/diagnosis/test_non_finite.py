@@ -155,3 +155,15 @@ def test_a_loss_scaler_finding_its_scale_is_no_fault():
 def test_a_loss_scaler_does_not_hide_a_real_fault(skipped, phase):
     (finding,) = verdict_on(sample(0), sample(1, skipped=True, **skipped))
     assert place_of(finding) == ("fc0", 1, phase)
+
+
+def test_an_overflow_in_the_output_is_blamed_for_the_loss_that_it_spoils():
+    def training():
+        recorder = started()
+        recorder.scalars(9, {"loss": math.nan})
+        recorder.commit(sample(10, math.inf, math.nan, skipped=True, loss_scale=2.0**16))
+        recorder.finish()
+        return recorder.findings
+
+    (finding,) = recorded(training).findings
+    assert place_of(finding) == ("fc0", 9, "forward")

@@ -49,6 +49,8 @@ BROKEN = {
     "rate-leaps": 201,
     "adam-1e-7": 65,
     "slow-group": 65,
+    "clipped-to-nothing": 65,
+    "nan-checkpoint": 2,
     "detached": 65,
     "rounded": 17,
     "head-left-out": 65,

@@ -101,7 +101,7 @@ class Diagnosis:
 
     def _is_sound(self, table: Table) -> bool:
         case = next((each for each in self._cases if each.check is None and each.is_open), None)
-        if case and is_broken(table):
+        if case and (table.facts.non_finite_loss_step is not None or is_broken(table)):
             case.well_samples = 0
             return False
         found = non_finite(table, self._network.position, self._masks, self._last_sound_step)
@@ -111,7 +111,7 @@ class Diagnosis:
                 self._masks |= masks_in(table)
                 if case:
                     self._follow(case, table.step, is_well=True)
-        elif case is None:
+        else:
             # What was about to be reported is what led here, and will not be seen again.
             self._report(self._past.latest.step if self._past else 0, at_once=True)
             self._cases.append(_Case(found, None, found.step))

@@ -1,13 +1,13 @@
 """The `non-finite` rule. It needs no history and no kind of layer, so it reads a table as it is."""
 
 from collections.abc import Collection, Mapping
+from itertools import zip_longest
 
 import numpy as np
 
 from layerboard.diagnosis.finding import Finding
-from layerboard.events.table import Table
+from layerboard.events.table import KINDS, Table
 from layerboard.layers import ROOT
-from layerboard.stats.reading import Array
 
 _TRACE = "Pass trace_nan=True to check every step and pin the first one to its layer and phase."
 _PHASES = {
@@ -50,7 +50,8 @@ def is_broken(table: Table) -> bool:
         return True
     if table.facts.skipped and (table.facts.loss_scale or 1) >= 1:
         return False
-    return any(len(_spoiled(table, kind)) for kind in ("gradients", "updates"))
+    is_spoiled = rows["nan"] + rows["inf"] > 0
+    return any(is_spoiled[rows_of[kind]].any() for kind in ("gradients", "updates"))
 
 
 def non_finite(
@@ -58,7 +59,7 @@ def non_finite(
 ) -> Finding | None:
     """NaN or infinity, at the first place that the data reaches.
 
-    A step reads the weights and computes the activations from the first layer on, then the
+    A step begins with the weights. It computes the activations from the first layer on, then the
     gradients from the last layer back, then the updates. Whatever comes later in that order has
     merely inherited the fault.
 
@@ -69,20 +70,14 @@ def non_finite(
         last_sound_step: The latest step at which all was well.
     """
     loss_step = table.facts.non_finite_loss_step
-    if not is_broken(table):
-        return None if loss_step is None else _in_the_loss(table, loss_step)
-    keys, rows = table.index.keys, table.rows
-
-    def place(row: int) -> tuple[int, int, bool]:
-        key = keys[row]
-        stage = {"gradients": 1, "updates": 2}.get(key.kind, 0)
-        depth = position.get(key.layer, len(position))
-        return stage, -depth if key.kind == "gradients" else depth, key.kind != "weights"
-
-    spoiled = np.flatnonzero(rows["nan"] + rows["inf"]).tolist()
-    unmasked = [row for row in spoiled if rows["nan"][row] or keys[row].tag not in masks]
-    first = min(unmasked or spoiled, key=place)
-    key, row = keys[first], rows[first]
+    broken = is_broken(table)
+    if not broken and loss_step is None:
+        return None
+    first = _first_spoiled(table, position, masks)
+    # An infinite activation that a spoiled loss follows is its cause, even in a skipped step.
+    if first is None or not (broken or table.index.keys[first].kind == "activations"):
+        return _in_the_loss(table, table.step if loss_step is None else loss_step)
+    key, row = table.index.keys[first], table.rows[first]
     phase, origin, advice = _PHASES[key.kind]
     counts = {"NaN": row["nan"], "infinite": row["inf"]}
     seen = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
@@ -109,10 +104,22 @@ def masks_in(table: Table) -> set[str]:
     return {table.index.tags[row] for row in np.flatnonzero(table.rows["inf"])}
 
 
-def _spoiled(table: Table, kind: str) -> Array:
-    rows = table.index.rows_of[kind]
-    spoiled: Array = rows[table.rows["nan"][rows] + table.rows["inf"][rows] > 0]
-    return spoiled
+def _first_spoiled(table: Table, position: Mapping[str, int], masks: Collection[str]) -> int | None:
+    keys, rows = table.index.keys, table.rows
+    is_spoiled = rows["nan"] + rows["inf"] > 0
+
+    def place(row: int) -> tuple[int, int]:
+        kind, depth = keys[row].kind, position.get(keys[row].layer, len(position))
+        return KINDS.index(kind), -depth if kind == "gradients" else depth
+
+    in_order = sorted((row for kind in KINDS for row in table.index.rows_of[kind]), key=place)
+    for row, after in zip_longest(in_order, in_order[1:]):
+        # An infinity that the next layer does not inherit is a mask too.
+        ends = after is not None and keys[row].kind == keys[after].kind == "activations"
+        is_mask = keys[row].tag in masks or (ends and not is_spoiled[after])
+        if rows["nan"][row] or (is_spoiled[row] and not is_mask):
+            return int(row)
+    return None
 
 
 def _in_the_loss(table: Table, step: int) -> Finding:

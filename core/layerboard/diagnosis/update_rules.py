@@ -78,8 +78,8 @@ def updates_too_small(now: Snapshot, past: Past) -> Symptom | None:
 
     The limit is `SMALL_IN_MODEL` of its norm if no other matrix does better, and `SMALL_IN_LAYER`
     otherwise, since fine-tuning slows some layers on purpose. Going by the best step so far leaves
-    out a decayed learning rate, asking for a gradient of `CLEAR_GRADIENT` of the weight leaves out
-    a converged model, and a warm-up is waited for.
+    out a decayed learning rate, asking for a gradient of `CLEAR_GRADIENT` of the weight, before any
+    clipping, leaves out a converged model, and a warm-up is waited for.
     """
     parameters, best = now.network.parameters, past.best_update_ratio
     slow = parameters.is_matrix & (best < SMALL_IN_MODEL)
@@ -87,7 +87,7 @@ def updates_too_small(now: Snapshot, past: Past) -> Symptom | None:
         return None
     others_move = (parameters.is_matrix & (best >= SMALL_IN_MODEL)).any()
     limit = SMALL_IN_LAYER if others_move else SMALL_IN_MODEL
-    pulled = now.gradients.norm >= CLEAR_GRADIENT * now.weights.norm
+    pulled = now.gradients.norm * _clipping_factor(now) >= CLEAR_GRADIENT * now.weights.norm
     small = np.flatnonzero(slow & (best < limit) & pulled & ~_has_jumped(now, past))
 
     def explain(index: int) -> Explanation:
@@ -164,6 +164,12 @@ def _has_jumped(now: Snapshot, past: Past) -> Array:
     change = np.abs(now.weights.norm / before.weights.norm - 1)
     jumped: Array = change > (now.step - before.step) * 10 * past.best_update_ratio + _VISIBLE
     return jumped
+
+
+def _clipping_factor(now: Snapshot) -> float:
+    """How many times larger the gradients were before they were clipped."""
+    before = now.facts.gradient_norm if now.facts.norm_before_clipping else None
+    return float(np.fmax((before or 0) / np.sqrt(np.nansum(now.gradients.norm**2)), 1))
 
 
 def _largest_first(values: Array, chosen: Array) -> Array:
