@@ -87,6 +87,19 @@ def test_what_a_run_needs_once_is_written_when_the_disk_recovers():
     assert list(run.stats["c/weights"].steps) == [3]
 
 
+def test_the_losses_of_a_dropped_writer_are_still_reported():
+    _, (_, count) = processes.run("""
+        import gc, threading
+        open("file", "w").close()
+        Writer("file/run").add_scalar("x", 0, 0)
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join()
+        thread = None
+        gc.collect()
+    """)
+    assert number_in(count) == 1
+
+
 def test_strict_raises_the_disks_error():
     Path("file").touch()
     with pytest.raises(NotADirectoryError):

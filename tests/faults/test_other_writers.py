@@ -73,7 +73,7 @@ def test_torch_tensors():
             writer.add_image(f"{name}/image", tensor, 2)
         writer.add_hparams({"lr": torch.tensor(0.5, requires_grad=True)})
         with pytest.raises(TypeError, match="'z' needs real numbers"):
-            writer.add_histogram("z", torch.tensor([1j]))
+            writer.add_scalar("z", torch.tensor(1j))
     assert_took_tensors("run", forms)
     assert layerboard.read("run").hparams == {"lr": 0.5}
 

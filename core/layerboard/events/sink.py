@@ -25,6 +25,9 @@ _JOB_BYTES = 700
 # Returns the serialized events of one entry.
 Job = Callable[[], Sequence[bytes]]
 
+# Sinks that have lost something stay alive until they have said so, at exit if not before.
+_unreported: "set[Sink]" = set()
+
 
 class Sink:
     def __init__(self, file: LiveFile, mailbox: Mailbox) -> None:
@@ -81,6 +84,7 @@ class Sink:
                     f"waiting for {folder}, and lost unless it answers before this process ends."
                 )
             self._mailbox.deliver()
+        _unreported.discard(self)
         if self.dropped > self._dropped_reported:
             self._dropped_reported = self.dropped
             self._mailbox.notices.warn(
@@ -136,16 +140,19 @@ class Sink:
         try:
             return b"".join(map(frame, job()))
         except Exception as error:
-            with self._counting:
-                self.dropped += 1
+            self._count_dropped(1)
             self._mailbox.fail("encode an entry", error, "The rest is logged.")
             return b""
 
     def _drop(self, jobs: list[Job]) -> None:
         essentials = set(self._essentials.copy().values()).intersection(jobs)
+        self._lost |= essentials
+        self._count_dropped(len(jobs) - len(essentials))
+
+    def _count_dropped(self, count: int) -> None:
         with self._counting:
-            self._lost |= essentials
-            self.dropped += len(jobs) - len(essentials)
+            self.dropped += count
+        _unreported.add(self)
 
 
 def _entries(count: int) -> str:
