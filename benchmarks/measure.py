@@ -33,7 +33,7 @@ class Stopwatch:
         self.flush = lambda: None
         self._marks = []
 
-    def __call__(self, *_):
+    def __call__(self, *_, **__):
         self.flush()
         self._marks.append(time.process_time())
 

@@ -153,3 +153,8 @@ def test_experiment_has_every_summary_writer_method_and_one_file():
     }
     assert tags < set(loaded.Tags()["tensors"])
     assert loaded.Graph().node
+
+
+def test_a_bare_bucket_stays_remote():
+    logger = board(logdir="memory://bucket")
+    assert (logger.save_dir, logger.logdir) == ("memory://bucket", "memory://bucket")

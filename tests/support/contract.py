@@ -206,3 +206,11 @@ class Contract:
         assert outcome.logdir == str(tmp_path / "my runs" / "é")
         shutil.move(outcome.logdir, "moved")
         assert set(layerboard.read("moved").histograms) == TAGS
+
+    def test_a_remote_logdir_follows_the_same_rules(self, tmp_path):
+        url = f"memory://bucket/{tmp_path.name}"
+        self.watched(1, logdir=url)
+        second = self.watched(4, logdir=url, every=1).logdir
+        assert self.watched(3, start=2, logdir=url, every=1).logdir == second == f"{url}/run_2"
+        assert list(layerboard.read(second).stats["hidden/weights"].steps) == list(range(6))
+        assert not list(tmp_path.rglob("*tfevents*"))

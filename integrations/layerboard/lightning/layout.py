@@ -40,6 +40,8 @@ class Layout:
             root = "logs" if save_dir is None else os.fspath(save_dir)
             return cls(root, name or "", version, None if sub_dir is None else os.fspath(sub_dir))
         parent, folder = os.path.split(logdir or _unused(default_folder()))
+        if logdir and files.is_remote(logdir) and not files.is_remote(parent):  # a bare bucket
+            parent, folder = logdir, ""
         return cls(parent, "", folder)
 
     @property
