@@ -225,18 +225,44 @@ def test_summarize_layers_follows_the_train_op_of_its_loss():
     assert run.scalars["layerboard/learning_rate"].values[0] == pytest.approx(0.01)
 
 
+@pytest.mark.parametrize("use_resource", [True, False])
+@pytest.mark.parametrize(
+    "kind", [tf.train.GradientDescentOptimizer, tf.train.AdamOptimizer, tf.train.AdagradOptimizer]
+)
+def test_summarize_layers_sees_a_sparse_gradient(kind, use_resource):
+    table = variable(3, 1, name="table", use_resource=use_resource)
+    loss = sum([tf.reduce_sum(tf.gather(table, [1, 1, 1, 1, 2]))])
+    train_op = kind(0.01).minimize(loss)
+    summarize_layers(loss, logdir="run", strict=True)
+    assert_logged(trained(train_op), "table/weights/gradients", 0, [0, 4, 1])
+
+
 def test_summarize_layers_asks_for_the_pairs_of_a_gradient_that_it_cannot_see():
-    loss = tf.reduce_sum(tf.gather(variable(5, 2, name="table"), [1, 1]))
-    optimizer = tf.train.GradientDescentOptimizer(0.1)
+    class Signs(tf.train.Optimizer):
+        def _resource_apply_dense(self, gradient, variable):
+            return variable.assign_sub(0.01 * tf.sign(gradient))
+
+    loss = 2 * tf.reduce_sum(variable(5, name="w"))
+    optimizer = Signs(use_locking=False, name="Signs")
     pairs = optimizer.compute_gradients(loss)
     train_op = optimizer.apply_gradients(pairs)
-    with pytest.warns(LayerboardWarning, match="gradients of table are not logged"):
+    with pytest.warns(LayerboardWarning, match="gradients of w are not logged"):
         blind = summarize_layers(loss, logdir="blind", strict=True)
     told = summarize_layers(loss, pairs, logdir="told", strict=True)
     with started() as session:
         session.run(train_op)
-        assert finished(blind, session).stats["table/weights/updates"].min[0] == pytest.approx(-0.2)
-        assert finished(told, session).stats["table/weights/gradients"].max[0] == 2
+        assert_logged(finished(blind, session), "w/weights/updates", 0, [-0.01] * 5, 1e-4)
+        assert_logged(finished(told, session), "w/weights/gradients", 0, [2] * 5)
+
+
+def test_summarize_layers_gives_each_notice_once():
+    loss = small_loss()
+    tf.train.AdamOptimizer().minimize(loss)
+    with pytest.warns(LayerboardWarning, match="matches no layer") as caught:
+        summary = summarize_layers(loss, logdir="run", exclude="absent")
+    assert sum(each.category is LayerboardWarning for each in caught) == 1
+    with started() as session, pytest.warns(LayerboardWarning, match="no training step"):
+        finished(summary, session)
 
 
 def test_a_loss_scale_is_taken_out_and_an_overflow_is_no_fault():

@@ -88,6 +88,25 @@ def test_fetching_them_never_trains(build):
     assert {each.kind for each in run.stats.values()} == {"weights", "activations", "gradients"}
 
 
+@pytest.mark.parametrize("threads", [-1, 1, 4])
+def test_a_failed_run_leaves_no_lock_behind(threads):
+    batches = tf.data.make_initializable_iterator(tf.data.Dataset.from_tensors(values(2, 4)))
+    train_op = create_train_op(mean_square(batches.get_next() @ variable(4, 3)), descent())
+    fetches = [train_op, tf.summary.merge_all()]
+    config = tf.ConfigProto(
+        inter_op_parallelism_threads=threads,
+        use_per_session_threads=threads > 0,
+        operation_timeout_in_ms=60_000,
+    )
+    with tf.Session(config=config) as session:
+        session.run(tf.global_variables_initializer())
+        for _ in range(5):
+            session.run(batches.initializer)
+            assert b"Variable/activations" in session.run(fetches)[1]
+            with pytest.raises(tf.errors.OutOfRangeError):
+                session.run(fetches)
+
+
 def test_tensorboard_reads_them_and_each_stands_alone():
     optimize_loss(small_loss(), None, 0.1, "SGD", hparams={"width": 6}, layer_scalars=True)
     with started() as session:

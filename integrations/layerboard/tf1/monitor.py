@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from layerboard.notices import Notices
 from layerboard.recorder.options import Options
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.summarizer import Summarizer
@@ -23,11 +24,14 @@ from layerboard.tf1.watcher import Watcher, state_of
 class Monitor:
     """If building any of its ops fails, there is one warning, and the step is left as it was."""
 
-    def __init__(self, graph: tf.Graph, options: Options) -> None:
+    def __init__(self, graph: tf.Graph, options: Options, beside: "Monitor | None" = None) -> None:
+        """A notice that the monitor `beside` this one has given is not given again."""
         self._graph = graph
         options = _with_a_folder_of_its_own(options, state_of(graph).logdirs)
         self._recorder = (Recorder if options.logdir else Summarizer)(options, "tf1")
-        self.notices = self._recorder.notices
+        if beside:
+            self._recorder.notices = beside.notices
+        self.notices: Notices = self._recorder.notices
         self._courier = Courier(self._recorder)
         self._watcher = Watcher(self._courier)
         self._ops: ScheduledWrites | SummaryOnDemand | None = None

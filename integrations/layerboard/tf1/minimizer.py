@@ -1,0 +1,106 @@
+"""What a train op that the user built tells of itself."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import tensorflow.compat.v1 as tf
+
+from layerboard.tf1.flow import VARIABLE_OPS, Flow, ancestors, scope_of, variable_behind
+from layerboard.tf1.gradients import Gradient, Pairs
+from layerboard.tf1.probe import Training
+
+_WRITES = re.compile("Apply|Scatter|Assign")
+# tf.gradients names its ops after those that it differentiates.
+_GRADIENT_OF = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
+_WITHOUT_GRADIENT_OPS = frozenset({"Identity", "Add", "AddV2", "AddN"})
+
+
+class Minimizer:
+    """An op from `apply_gradients`. Writes that the loss `needs` are no part of its update."""
+
+    def __init__(
+        self, op: tf.Operation, variables: Sequence[tf.Variable], needs: set[tf.Operation]
+    ) -> None:
+        self._op, self._variables, self._needs = op, variables, needs
+        self._flow = Flow([op], control=True)
+        self._writes = {
+            variable.op.name: [
+                use
+                for use, slot in self._flow.uses(variable)
+                if slot == 0 and _WRITES.search(use.type) and use not in needs
+            ]
+            for variable in variables
+        }
+        self.update = [write for writes in self._writes.values() for write in writes]
+
+    def minimizes(self, loss: tf.Tensor, pairs: Pairs | None) -> bool:
+        """A graph may have several train ops, as for a generator and its critic."""
+        if pairs:
+            given = tf.nest.flatten([gradient for gradient, _ in pairs], True)
+            return any(each is not None and each.op in self._flow for each in given)
+        head = loss.op
+        while head.type in _WITHOUT_GRADIENT_OPS:
+            head = next(filter(_has_variables, head.inputs), head.inputs[0]).op
+        found = (_GRADIENT_OF.search(op.name) for op in self._flow)
+        return any(each and f"/{head.name}".endswith(f"/{each[1]}") for each in found)
+
+    def training(self, loss: tf.Tensor, pairs: Pairs | None) -> Training:
+        """Without `pairs`, the gradients are read off the ops that apply them."""
+        inputs = self._inputs()
+        training = Training(loss, pairs or [], pairs)
+        untraced = []
+        for variable in () if pairs else self._variables:
+            if (gradient := _gradient_among(inputs[variable.op.name])) is not None:
+                training.pairs.append((gradient, variable))
+            elif self._writes[variable.op.name]:
+                untraced.append(variable)
+            elif variable.op not in self._needs:
+                training.pairs.append((None, variable))
+        training.untraced = untraced
+        rates = (each[key] for each in inputs.values() for key in ("lr", "alpha") if key in each)
+        training.learning_rate = next(rates, None)
+        counted = variable_behind(self._op.inputs[0]) if self._op.inputs else None
+        counters = [each for each in tf.global_variables() if each.op.name == counted]
+        training.global_step = counters[0] if counters else tf.train.get_global_step()
+        training.increments = bool(counters)
+        return training
+
+    def _inputs(self) -> dict[str, dict[str, tf.Tensor]]:
+        """For each variable, the inputs of its update, under the names that `Apply` ops use."""
+        # Optimizers first sum the rows of a sparse gradient, in the scope of the update.
+        summed = {
+            scope_of(op.name): {"grad": op.outputs[0], "indices": op.inputs[1].op.outputs[0]}
+            for op in self._flow
+            if op.type == "UnsortedSegmentSum" and op.inputs[1].op.type == "Unique"
+        }
+        inputs: dict[str, dict[str, tf.Tensor]] = defaultdict(dict)
+        for name, writes in self._writes.items():
+            for op in filter(self._op.graph.is_fetchable, writes):
+                if "Apply" in op.type:
+                    names = (argument.name for argument in op.op_def.input_arg)
+                    inputs[name] |= zip(names, op.inputs, strict=True)
+                else:
+                    inputs[name] |= summed.get(scope_of(op.name)) or _sparse_descent(op)
+        return inputs
+
+
+def _sparse_descent(op: tf.Operation) -> dict[str, tf.Tensor]:
+    """Plain gradient descent alone sums no rows: it scatters them, times the rate."""
+    if "Scatter" not in op.type or op.inputs[2].op.type != "Mul":
+        return {}
+    rows, rate = op.inputs[2].op.inputs
+    if op.type == "ResourceScatterAdd" and rows.op.type == "Neg":
+        rows = rows.op.inputs[0]
+    elif op.type != "ScatterSub":
+        return {}
+    return {"grad": rows, "indices": op.inputs[1], "lr": rate}
+
+
+def _gradient_among(inputs: dict[str, tf.Tensor]) -> Gradient | None:
+    values = inputs.get("grad", inputs.get("delta"))
+    return tf.IndexedSlices(values, inputs["indices"]) if "indices" in inputs else values
+
+
+def _has_variables(tensor: tf.Tensor) -> bool:
+    return any(op.type in VARIABLE_OPS for op in ancestors([tensor]))
