@@ -1,8 +1,11 @@
 """Folding, clearing, ignoring and resuming, and where a user meets the findings."""
 
+import json
 import pickle
+from dataclasses import asdict, replace
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 import torch
 from tensorboard import plugin_util
@@ -12,9 +15,9 @@ from torch import nn
 import layerboard
 from benchmarks.zoo.torch_models import deep, filled, mlp
 from layerboard.diagnosis import engine
-from layerboard.diagnosis.engine import Diagnosis
+from layerboard.diagnosis.engine import Diagnosis, diagnose
 from layerboard.events.history import History
-from tests.diagnosis.helpers import kill, poisoned_at, revive, seeded, train
+from tests.diagnosis.helpers import digits_loss, kill, poisoned_at, revive, seeded, train
 
 
 class Towers(nn.Module):
@@ -26,7 +29,7 @@ class Towers(nn.Module):
         return sum(tower(x) for tower in self.towers)
 
 
-class Cells(HTMLParser):
+class Rendered(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.texts = set(), []
@@ -45,7 +48,7 @@ def text_entries():
     rendered = (
         plugin_util.markdown_to_safe_html(each.tensor_proto.string_val[0]) for each in events
     )
-    return [(event.step, Cells(html)) for event, html in zip(events, rendered, strict=True)]
+    return [(event.step, Rendered(html)) for event, html in zip(events, rendered, strict=True)]
 
 
 def dead_model():
@@ -153,9 +156,27 @@ def test_the_text_tab_has_all_findings_so_far_at_each_change():
     train(model, 10, loss_of=poisoned_at(8), at=at, every=1)
     entries = dict(text_entries())
     assert list(entries) == [2, 6, 8]
-    assert entries[2].texts[6:10] == ["warning", "dead-units", "fc1", "2"]
-    assert entries[8].texts[6:10] == ["error", "non-finite", "fc0", "8"]
-    assert entries[8].texts[12:16] == ["info", "dead-units", "fc1", "2 (cleared at 5)"]
+    assert "".join(entries[2].texts).startswith("warning: dead-units in fc1 at step 2\n100% of")
+    last = "".join(entries[8].texts)
+    assert last.startswith("error: non-finite in fc0 at step 8")
+    assert "info: dead-units in fc1 at step 2, cleared at step 5" in last
+
+
+def test_the_text_tab_gets_no_entry_that_reads_like_the_one_before():
+    (finding,) = train(dead_model(), 17).findings
+    assert "no-gradient" in finding.evidence["consequences"]
+    assert [step for step, _ in text_entries()] == [finding.step]
+
+
+def test_one_huge_spike_is_worth_knowing_after_it_has_passed():
+    model = seeded(mlp)
+
+    def loss_of(model, step):
+        return digits_loss(model, step) * (1e9 if step == 8 else 1)
+
+    (finding,) = train(model, 33, loss_of=loss_of).findings
+    assert (finding.rule, finding.severity) == ("exploding", "info")
+    assert (finding.step, finding.cleared_step) == (8, 16)
 
 
 def test_names_stay_text_in_the_text_tab():
@@ -163,9 +184,10 @@ def test_names_stay_text_in_the_text_tab():
     model = nn.Sequential()
     model.add_module(name, filled(nn.Linear(64, 10), torch.nan))
     train(model, 1)
-    ((_, cells),) = text_entries()
-    assert cells.texts[8] == name
-    assert cells.tags == {"table", "thead", "tbody", "tr", "th", "td"}
+    ((_, entry),) = text_entries()
+    assert entry.texts[2] == name
+    assert f"{name}/weights has" in entry.texts[4]
+    assert entry.tags == {"p", "strong", "br", "em"}
 
 
 def test_a_resumed_run_keeps_its_findings_and_does_not_warn_again():
@@ -201,3 +223,28 @@ def test_a_rule_ignored_on_resuming_is_left_out_of_the_whole_run(rule):
     model = dead_model()
     train(model, 9, loss_of=poisoned_at(8))
     assert rule not in [each.rule for each in train(model, 10, start_step=9, ignore=rule).findings]
+
+
+def test_any_numbers_at_all_give_findings_that_are_valid_json():
+    train(seeded(mlp, 64, 16, 16, 10, act=iter([nn.ReLU(), nn.Tanh()]).__next__), 1)
+    history, random = History("run"), np.random.default_rng(0)
+    history.update()
+    floats = [0, 1e-320, 1e-12, 1e-3, 1, -1, 3e4, 1e308, np.inf, -np.inf, np.nan]
+
+    def scrambled(array):
+        array = array.copy()
+        for name in random.choice(array.dtype.names, 3):
+            choices = floats if array[name].dtype.kind == "f" else [0, 0, 1, 3, 4, 200]
+            array[name] = random.choice(choices, array[name].shape)
+        return array
+
+    table, seen = history.samples[0], set()
+    for _ in range(150):
+        odd = replace(table, rows=scrambled(table.rows), units=scrambled(table.units))
+        tables = [
+            replace(table if random.random() < 0.1 else odd, step=s) for s in range(0, 100, 20)
+        ]
+        findings = diagnose(history.model, tables)
+        json.dumps([asdict(each) for each in findings], allow_nan=False)
+        seen |= {each.rule for each in findings}
+    assert len(seen) > 5

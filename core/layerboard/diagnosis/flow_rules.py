@@ -8,7 +8,7 @@ from layerboard.stats.reading import Array
 
 FORWARD_GROWTH = 100.0
 BACKWARD_GROWTH = 1e3
-GROWTH_OVER_TIME, GROWTH_WITHOUT_LOSS = 1e3, 1e6
+GROWTH_OVER_TIME, RUINOUS_GROWTH = 1e3, 1e6
 LARGE_GRADIENT = 100.0
 FADING = 1e-4
 FAINT_GRADIENT = 1e-9
@@ -94,7 +94,8 @@ def exploding_over_time(now: Snapshot, past: Past) -> Symptom | None:
     The gradient's norm is the one before clipping where that is known, since clipping would hide
     it. What began below 1 counts as 1: a branch that starts at zero has to grow. Activations have
     to grow too if the targets are large, so they count only while the loss is above its first
-    value, or, where no loss is logged, from `GROWTH_WITHOUT_LOSS` on.
+    value, or, where no loss is logged, from `RUINOUS_GROWTH` on. That much is reported even if it
+    passes at once.
     """
     first_norm = max(past.first.facts.gradient_norm or 0, 1)
     norm = (now.facts.gradient_norm or 0) if past.first.facts.gradient_norm is not None else 0
@@ -102,7 +103,7 @@ def exploding_over_time(now: Snapshot, past: Past) -> Symptom | None:
     growth = now.activations.rms / np.maximum(past.first.activations.rms, 1)
     growth *= network.outputs.has_weights
     if now.facts.loss is None or past.first_loss is None:
-        limit = GROWTH_WITHOUT_LOSS
+        limit = RUINOUS_GROWTH
     else:
         limit = GROWTH_OVER_TIME if now.facts.loss > past.first_loss else np.inf
     in_gradients = norm >= GROWTH_OVER_TIME * first_norm
@@ -128,7 +129,8 @@ def exploding_over_time(now: Snapshot, past: Past) -> Symptom | None:
             {"phase": phase, "growth": figure(factor), "expected_below": most},
         )
 
-    return Symptom(layers, explain, samples=2)
+    is_ruinous = norm >= RUINOUS_GROWTH * first_norm or (growth >= max(limit, RUINOUS_GROWTH)).any()
+    return Symptom(layers, explain, samples=1 if is_ruinous else 2)
 
 
 def vanishing_gradients(now: Snapshot, past: Past) -> Symptom | None:

@@ -12,6 +12,7 @@ NEAR_OVERFLOW = FLOAT16_MAX / 4
 # Sixteen times float16's smallest value: four bits are left of a number this small.
 NEAR_UNDERFLOW = 2.0**-20
 SHARE_UPDATED = 0.1
+_MASK = -0.99 * FLOAT16_MAX
 
 
 def near_overflow(now: Snapshot, past: Past) -> Symptom | None:
@@ -19,26 +20,25 @@ def near_overflow(now: Snapshot, past: Past) -> Symptom | None:
 
     The lowest float16 itself is the usual mask before a softmax, and does not count.
     """
-    network, found = now.network, []
-    for columns, sites in ((now.weights, network.parameters), (now.activations, network.outputs)):
-        if (half := columns.dtype == FLOAT16).any():
-            peak = np.where(columns.min < -0.99 * FLOAT16_MAX, columns.max, columns.peak)
-            near = np.flatnonzero(half & (peak >= NEAR_OVERFLOW / 2))
-            found += [(sites.layer[at], sites.tags[at], peak[at]) for at in near]
-    if not found:
+    both = now.weights, now.activations
+    parameters, outputs = now.network.parameters, now.network.outputs
+    half = np.concatenate([each.dtype for each in both]) == FLOAT16
+    if not half.any():
         return None
-    high = sorted((each for each in found if each[2] >= NEAR_OVERFLOW), key=lambda each: each[0])
+    peak = np.concatenate([np.where(each.min < _MASK, each.max, each.peak) for each in both])
+    layer = np.concatenate([parameters.layer, outputs.layer])
+    high = np.flatnonzero(half & (peak >= NEAR_OVERFLOW))
+    high = high[np.argsort(layer[high], kind="stable")]
 
     def explain(index: int) -> Explanation:
-        _, tag, peak = high[index]
+        tag, largest = [*parameters.tags, *outputs.tags][high[index]], peak[high[index]]
         return Explanation(
-            f"{tag} reaches {peak:,.0f}, and float16 overflows at {FLOAT16_MAX:,.0f}.",
+            f"{tag} reaches {largest:,.0f}, and float16 overflows at {FLOAT16_MAX:,.0f}.",
             "Use bfloat16, keep this layer in float32, or scale down its inputs or weights.",
-            {"tensor": tag, "largest": float(peak), "expected_below": NEAR_OVERFLOW},
+            {"tensor": tag, "largest": figure(largest), "expected_below": NEAR_OVERFLOW},
         )
 
-    layers, lingering = (np.array([each[0] for each in part], int) for part in (high, found))
-    return Symptom(layers, explain, lingering=lingering)
+    return Symptom(layer[high], explain, lingering=layer[half & (peak >= NEAR_OVERFLOW / 2)])
 
 
 def gradients_underflow(now: Snapshot, past: Past) -> Symptom | None:

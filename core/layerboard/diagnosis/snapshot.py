@@ -38,11 +38,8 @@ class Columns:
     def __getattr__(self, statistic: str) -> Array:
         if statistic not in (self._rows.dtype.names or ()):
             raise AttributeError(statistic)
-        column: Array = (
-            np.full(len(self._positions), np.nan)
-            if not len(self._rows)
-            else (self._rows[statistic][self._positions].astype(np.float64, copy=False))
-        )
+        stored = self._rows[statistic] if len(self._rows) else np.zeros(1)
+        column: Array = stored[self._positions].astype(np.float64, copy=False)
         if not self._is_complete:
             column[~self.logged] = np.nan
         setattr(self, statistic, column)
@@ -77,8 +74,9 @@ class Snapshot:
     def silent(self, outputs: Array) -> Array:
         """For each of these outputs, which of its followed units gave no positive value."""
         fired = self.table.units["fired"][self._rows_of["activations"][outputs]]
-        in_use = np.arange(FOLLOWED_UNITS) < followed_count(self.units.units[outputs])[:, None]
-        silent: Array = in_use & (np.unpackbits(fired, axis=1) == 0)
+        followed = followed_count(self.units.units[outputs])
+        in_use = np.arange(followed.max()) < followed[:, None]
+        silent: Array = in_use & (np.unpackbits(fired, axis=1, count=followed.max()) == 0)
         return silent
 
     @cached_property
@@ -155,15 +153,12 @@ class Past:
     def move_to(self, network: Network) -> None:
         """Go on with another description of the model, keeping what is known by name."""
         old = self.first.network
-        for name in _BY_PARAMETER:
-            values = getattr(self, name)
-            setattr(
-                self, name, carried(values, old.parameters.tags, network.parameters.tags, np.nan)
-            )
-        for name in _BY_OUTPUT:
-            setattr(
-                self, name, carried(getattr(self, name), old.outputs.tags, network.outputs.tags)
-            )
+        for names, before, after, fill in (
+            (_BY_PARAMETER, old.parameters.tags, network.parameters.tags, np.nan),
+            (_BY_OUTPUT, old.outputs.tags, network.outputs.tags, 0),
+        ):
+            for name in names:
+                setattr(self, name, carried(getattr(self, name), before, after, fill))
         self.first = Snapshot(network, self.first.table)
         self.latest = Snapshot(network, self.latest.table)
 
@@ -172,9 +167,10 @@ class Past:
         quiet = now.network.outputs.is_rectified & (units.silent_units > units.units * QUIET_SHARE)
         self.quiet_inputs[~quiet & units.logged] = 0
         if len(outputs := np.flatnonzero(quiet)):
-            inputs = now.inputs_per_unit[outputs]
-            before = self.silent_inputs[outputs] * (self.quiet_inputs[outputs, None] > 0)
-            self.silent_inputs[outputs] = (before + inputs[:, None]) * now.silent(outputs)
+            inputs, silent = now.inputs_per_unit[outputs], now.silent(outputs)
+            counts = self.silent_inputs[:, : silent.shape[1]]
+            before = counts[outputs] * (self.quiet_inputs[outputs, None] > 0)
+            counts[outputs] = (before + inputs[:, None]) * silent
             self.quiet_inputs[outputs] += inputs
 
 

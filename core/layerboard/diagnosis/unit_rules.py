@@ -35,8 +35,9 @@ def dead_units(now: Snapshot, past: Past) -> Symptom | None:
     owner, units = now.network.outputs.owner, now.units.units[outputs]
     enough = np.maximum(LATEST_INPUTS, LATEST_SAMPLES * now.inputs_per_unit[outputs])
     inputs = np.minimum(past.quiet_inputs[outputs], enough)
-    silent = past.silent_inputs[outputs] >= inputs[:, None]
-    share = silent.sum(axis=1) / followed_count(units)
+    followed = followed_count(units)
+    silent = past.silent_inputs[outputs, : followed.max()] >= inputs[:, None]
+    share = silent.sum(axis=1) / followed
     limit = np.clip(0.5 + 2 / np.sqrt(units), DEAD_SHARE, 1)
     dead = np.flatnonzero(share >= limit)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from layerboard.diagnosis import text
-from layerboard.diagnosis.finding import Finding
 from layerboard.events import histograms, summaries
 from layerboard.events.table import Model, Table, encode_model, encode_table
 from layerboard.events.writer import Writer
@@ -55,10 +54,10 @@ class RunLog:
         now = time.time()
         self._sink.put(lambda: [summaries.event(step, now, encode_model(model))], essential="model")
 
-    def findings(self, step: int, findings: Sequence[Finding]) -> None:
+    def findings(self, step: int, markdown: str) -> None:
         """Write all the findings so far to the Text tab."""
         self._findings_step = step = max(step, self._findings_step + 1)
-        entry = summaries.text(text.TAG, text.as_markdown(findings))
+        entry = summaries.text(text.TAG, markdown)
         event = summaries.event(step, time.time(), entry)
         self._sink.put(lambda: [event], len(event))
 

@@ -13,6 +13,7 @@ from functools import partial
 
 from layerboard.diagnosis.engine import Diagnosis
 from layerboard.diagnosis.finding import Finding
+from layerboard.diagnosis.text import as_markdown
 from layerboard.events.graph import encode_graph
 from layerboard.events.history import History
 from layerboard.events.table import Model, Table
@@ -160,11 +161,11 @@ class Recorder:
                     self._diagnosis.observe(history.model, table)
 
     def _diagnose(self, log: RunLog, table: Table) -> None:
-        before = self._diagnosis.findings
+        before = as_markdown(self._diagnosis.findings)
         new = self._diagnosis.observe(self._model, table)
         self._undelivered += new
-        if (findings := self._diagnosis.findings) != before:
-            log.findings(table.step, findings)
+        if (markdown := as_markdown(self._diagnosis.findings)) != before:
+            log.findings(table.step, markdown)
         for finding in new:
             self.notices.warn(str(finding))
 
