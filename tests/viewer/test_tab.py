@@ -74,7 +74,7 @@ def test_dragging_across_the_loss_zooms(tab):
     tab.page.mouse.move(end, height, steps=3)
     tab.page.mouse.up()
 
-    expect(tab.find(".loss .xtick text")).to_have_text(["8", "16", "32", "64"])
+    expect(tab.find(".loss").first.locator(".xtick text")).to_have_text(["8", "16", "32", "64"])
     assert tab.settle().map().shape == (5, 4)
     assert tab.click("button", "Show all steps").map().shape == (5, 11)
 

@@ -77,8 +77,8 @@ class Views:
     ) -> dict[str, Payload]:
         """Each named layer in full, at as many steps as `most_histograms` in all allow."""
         notable = {finding.step for finding in findings}
-        if len(names) == 1:
-            notable |= widest_steps(*names, self.tables)
+        if len(names) == 1:  # those of many layers together would be every step
+            notable |= widest_steps(next(iter(names)), self.tables)
         tensors = tensors_by_layer(names, self._some(notable, most_histograms), self.histograms_at)
         curves: dict[str, Payload] = {name: {} for name in names}
         for key, measure in MEASURES.items():
