@@ -133,7 +133,8 @@ def test_damage_is_skipped_with_one_warning():
     write("run", range(3))
     file = logs.only_file("run")
     first, *rest = map(frame, logs.payloads_in(file.read_bytes()))
-    file.write_bytes(first + rest[0] + rest[1][:-1] + b"?" + frame(b"\xff") + rest[2])
+    corrupt = rest[1][:-1] + bytes([rest[1][-1] ^ 1])
+    file.write_bytes(first + rest[0] + corrupt + frame(b"\xff") + rest[2])
     with pytest.warns(LayerboardWarning, match="skipped bytes.*corrupt.*1 more") as caught:
         run = layerboard.read("run")
     assert (len(caught), len(run.skipped)) == (1, 2)

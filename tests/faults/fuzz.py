@@ -7,6 +7,7 @@ import tempfile
 import warnings
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
@@ -23,6 +24,7 @@ ODD_NUMBERS = [
 ]
 
 
+@mock.patch("time.time", lambda: 1e9)  # so that a seed always gives the same bytes
 def seed_payloads(folder):
     """The records of a small run that has every kind of them."""
     recorder = logs.started(logdir=folder, every=1, hparams={"lr": 0.1, "name": "x"})
