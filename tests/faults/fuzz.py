@@ -24,7 +24,8 @@ ODD_NUMBERS = [
 ]
 
 
-@mock.patch("time.time", lambda: 1e9)  # so that a seed always gives the same bytes
+# A fixed clock, so that a seed always gives the same bytes.
+@mock.patch("time.time", mock.Mock(return_value=1e9))
 def seed_payloads(folder):
     """The records of a small run that has every kind of them."""
     recorder = logs.started(logdir=folder, every=1, hparams={"lr": 0.1, "name": "x"})
