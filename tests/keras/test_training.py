@@ -1,3 +1,4 @@
+import contextlib
 import sys
 
 import keras
@@ -155,3 +156,28 @@ def test_a_run_that_captures_no_step_says_so():
     with pytest.warns(LayerboardWarning, match="no training step was captured.*`every`"):
         fit(model, *batches(PLAIN, 1), [board(every=5)])
     assert list(layerboard.read("run").stats["hidden/weights"].steps) == [2]
+
+
+def test_without_replay_an_execution_of_several_steps_gives_its_first_weights():
+    model = network(keras, PLAIN, steps_per_execution=2)
+    if BACKEND == "torch":  # whose executions can be taken apart
+        expected = contextlib.nullcontext()
+    else:
+        expected = pytest.warns(LayerboardWarning, match="multiple of steps_per_execution")
+    with expected:
+        fit(model, *batches(PLAIN, 4), [board(replay=False, every=2)])
+    for step in (0, 2, 4):
+        weights = PLAIN.expected(4)[step]["hidden/weights"]
+        assert_logged(layerboard.read("run"), "hidden/weights", step, weights)
+
+
+def test_a_layer_that_is_frozen_between_fits_is_described_anew():
+    model, callback = network(keras, PLAIN), board()
+    fit(model, *batches(PLAIN, 1), [callback])
+    model.get_layer("hidden").trainable = False
+    model.compile("sgd", "mse")
+    fit(model, *batches(PLAIN, 1), [callback])
+    run = layerboard.read("run")
+    assert [layer.parameters[0].trainable for layer in run.layers] == [False, True]
+    assert list(run.stats["hidden/weights/updates"].steps) == [0]
+    assert facts_of(run)[1].unoptimized == []

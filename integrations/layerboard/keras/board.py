@@ -96,7 +96,7 @@ class Board(Callback):  # type: ignore[misc]
         training.start(self._next_step)
         if first_fit:
             # Keras does not tell its callbacks about a `fit` that ends in an exception.
-            at_exit(self._finish)
+            at_exit(self._finish_interrupted)
 
     def _finish(self) -> None:
         stage, self._stage = self._stage, "idle"
@@ -104,6 +104,11 @@ class Board(Callback):  # type: ignore[misc]
             with self._recorder.notices.guard("log the final weights"):
                 self._training.end()
             self._recorder.finish(_NO_STEP)
+
+    def _finish_interrupted(self) -> None:
+        # After another `fit`, the weights are no longer those that this one left.
+        if self._training and self._training.interception.is_same_fit:
+            self._finish()
 
     # Keras 2 asks every callback these.
     def _implements_train_batch_hooks(self) -> bool:

@@ -17,6 +17,8 @@ from layerboard.stats.reading import Reading
 
 Arguments = tuple[Any, ...]
 Replay = Callable[[Any], Seen]
+# Numbers as they were when they were noted. Only asking for them waits for the device.
+Tally = Callable[[], Sequence[float]]
 
 
 class Meter(Protocol):
@@ -86,13 +88,12 @@ class Engine:
         """A variable's tensor at this point in training."""
         return variable.value
 
-    def later(self, variables: Sequence[Any]) -> Callable[[], Sequence[float]]:
-        """The present values of scalar variables, which need not wait until they are asked for."""
-        numbers = [self.number(self.value(each)) for each in variables]
-        return lambda: numbers
+    def tallier(self, variables: Sequence[Any]) -> Callable[[], Tally]:
+        """A function, cheap enough for every step, that notes these scalar variables' values."""
+        raise NotImplementedError
 
     def number(self, value: Any) -> float:
-        return float(self._subject.library.ops.convert_to_numpy(value))
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def reading(self, optimizer: Any) -> Iterator[None]:

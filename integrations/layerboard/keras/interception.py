@@ -25,12 +25,10 @@ class Interception:
         """Keras does not say when a `fit` is interrupted, but the next one has a new history."""
         return getattr(self._model, "history", None) is self._history
 
-    def start(self) -> None:
-        self.withdraw()
-        self._history = getattr(self._model, "history", None)
-
     def arm(self) -> None:
         self.withdraw()
+        # Noted at each step, as in some releases a callback's `evaluate` replaces it too.
+        self._history = getattr(self._model, "history", None)
         if (function := self._attributes.get("train_function")) is None:
             return
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,14 +14,14 @@ import numpy as np
 
 from layerboard.devices.jax import Meter
 from layerboard.keras.capture import Capture, Seen
-from layerboard.keras.engine import Arguments, Engine, Replay
+from layerboard.keras.engine import Arguments, Engine, Replay, Tally
 from layerboard.keras.flow import Graph
 from layerboard.keras.private import Private
 from layerboard.keras.subject import Subject
 from layerboard.keras.taps import patched
 
 # The next step consumes the state's buffers, so what is read later has to be a copy.
-_copied = jax.jit(jax.numpy.stack)
+_copied = jax.jit(lambda *scalars: jax.numpy.stack(scalars))
 
 
 class JaxEngine(Engine):
@@ -91,8 +92,18 @@ class JaxEngine(Engine):
         slot = self._slots.get(id(variable))
         return self._state[slot[0]][slot[1]] if slot and self._state else variable.value
 
-    def later(self, variables: Sequence[Any]) -> Callable[[], Sequence[float]]:
-        return _copied([self.value(each) for each in variables]).tolist  # type: ignore[no-any-return]
+    def tallier(self, variables: Sequence[Any]) -> Callable[[], Tally]:
+        noted: list[Any] = [None] * len(variables)
+        latest: Tally = tuple
+
+        def tally() -> Tally:
+            nonlocal noted, latest
+            values = [self.value(each) for each in variables]
+            if any(map(operator.is_not, values, noted)):
+                noted, latest = values, _Fetched(_copied(*values))
+            return latest
+
+        return tally
 
     def number(self, value: Any) -> float:
         return float(np.asarray(getattr(value, "value", value)))
@@ -146,6 +157,19 @@ def _without_rematerialization(layer_class: type) -> AbstractContextManager[None
         return call
 
     return patched(layer_class, "rematerialized_call", lambda *_: directly)
+
+
+class _Fetched:
+    """An array's values, which are fetched once, when they are first asked for."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._values: list[float] | None = None
+
+    def __call__(self) -> Sequence[float]:
+        if self._values is None:
+            self._values = self._array.tolist()
+        return self._values
 
 
 class _Unstacked(Sequence[Any]):

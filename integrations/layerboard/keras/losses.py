@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from layerboard.keras.engine import Engine
+from layerboard.keras.engine import Engine, Tally
 from layerboard.keras.subject import Subject
 from layerboard.recorder.recorder import Recorder
 
-# Each running mean's total and count, in turn.
-Tally = Callable[[], Sequence[float]]
-# The tallies before and after one execution, and its logs.
+# The tallies before and after one execution, and its logs. A tally has each running mean's total
+# and count, in turn.
 Part = tuple[Tally | None, Tally, Mapping[str, Any]]
 
 
@@ -20,13 +19,13 @@ class Losses:
         self._subject, self._engine, self._recorder = subject, engine, recorder
         # For each loss in the logs, where the running means of its name are in a tally.
         self._positions: dict[str, list[int]] | None = None
-        self._variables: list[Any] = []
+        self._tally: Callable[[], Tally] = lambda: tuple
         self._before: Tally | None = None
         self._parts: list[Part] = []
         self._unchecked: tuple[int, Mapping[str, Callable[[], float]]] | None = None
 
     def restart(self) -> None:
-        self._positions, self._variables, self._before = None, [], None
+        self._positions = self._before = None
 
     def before_execution(self) -> None:
         # Read anew each time, as a callback's `evaluate` resets the means.
@@ -47,7 +46,7 @@ class Losses:
             if _started_finite(positions, parts)
         }
         if self._engine.runs_ahead and not wait:
-            self._unchecked = (step, {name: cache(loss) for name, loss in losses.items()})
+            self._unchecked = (step, losses)
             self._recorder.scalars(*self._unchecked, quiet=True)
         else:
             self._recorder.scalars(step, _evaluated(losses), quiet=True)
@@ -62,13 +61,12 @@ class Losses:
         model, mean = self._subject.model, self._subject.library.metrics.Mean
         names = ["loss"] if "loss" in logs else [each for each in logs if "loss" in each.lower()]
         self._positions = {name: [] for name in names if not _is_array(logs[name])}
+        variables: list[Any] = []
         for metric in {id(each): each for each in model.metrics}.values():
             if isinstance(metric, mean) and metric.name in self._positions:
-                self._positions[metric.name].append(len(self._variables))
-                self._variables += [metric.total, metric.count]
-
-    def _tally(self) -> Tally:
-        return self._engine.later(self._variables) if self._variables else tuple
+                self._positions[metric.name].append(len(variables))
+                variables += [metric.total, metric.count]
+        self._tally = self._engine.tallier(variables) if variables else lambda: tuple
 
     def _loss(self, name: str, positions: Sequence[int], parts: Sequence[Part]) -> float:
         total = count = 0.0

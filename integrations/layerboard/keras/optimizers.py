@@ -26,7 +26,7 @@ class Optimizers:
             [compiled] if has_stock_step else [compiled, *(x for y in layers for x in held_by(y))]
         )
         found = {id(each): each for each in held if hasattr(type(each), "apply_gradients")}
-        self.all = list(found.values())
+        self.all: list[Any] = list(found.values())
         if len(found) > 1 and type(unwrapped(compiled)).__name__ == "RMSprop":
             # What a bare `super().compile()` leaves, in a model that brings optimizers of its own.
             self.all.append(self.all.pop(0))

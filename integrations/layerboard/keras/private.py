@@ -59,13 +59,13 @@ class Private:
     @contextlib.contextmanager
     def keeping_seeds_of_keras_2(self, layers: Iterable[Any]) -> Iterator[None]:
         """A seeded Keras 2 layer moves on to another seed each time that it is traced."""
-        generators = [getattr(layer, "_random_generator", None) for layer in layers]
-        seeds = [(each, each._seed) for each in generators if hasattr(each, "_seed")]  # type: ignore[union-attr]
+        generators: list[Any] = [getattr(layer, "_random_generator", None) for layer in layers]
+        seeds = [(each, each._seed) for each in generators if hasattr(each, "_seed")]
         try:
             yield
         finally:
             for generator, seed in seeds:
-                generator._seed = seed  # type: ignore[union-attr]
+                generator._seed = seed
 
     def with_autograph(self, function: Callable[..., Any]) -> Any:
         """`function`, converted if AutoGraph is on in the graph that is being traced."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from layerboard.keras.capture import Seen
 from layerboard.keras.clock import Clock
-from layerboard.keras.engine import Engine, Replay
+from layerboard.keras.engine import Arguments, Engine, Replay
 from layerboard.keras.sampler import Sampler
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import Sample
@@ -21,8 +21,13 @@ class Replays:
     def __init__(self, engine: Engine, clock: Clock, sampler: Sampler, recorder: Recorder) -> None:
         self._engine, self._clock, self._sampler = engine, clock, sampler
         self._notices = recorder.notices
+        self._asked = recorder.options.replay
         # Off for good after a failure.
-        self.enabled = recorder.options.replay
+        self.enabled = self._asked
+
+    def build(self, batch: Any, arguments: Arguments) -> None:
+        with self._attempt():
+            self._engine.build(batch, arguments)
 
     def preview(self, batch: Any) -> Seen | None:
         """The readings of a batch that is about to be trained on."""
@@ -38,7 +43,7 @@ class Replays:
         if self.enabled:
             with self._attempt(), clock.held(), self._engine.rehearsal(applies=True) as replay:
                 return list(self._samples(replay, batches, due))
-        else:
+        elif not self._asked:
             self._notices.warn(
                 "with replay=False and steps_per_execution above 1, only the weights at the start "
                 "of an execution are logged. Make `every` a multiple of steps_per_execution."

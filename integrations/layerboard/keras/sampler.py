@@ -112,7 +112,8 @@ class Sampler:
     def commit(self, sample: Sample) -> None:
         subject = self._subject
         with subject.notices.guard("describe the model's layers"):
-            if (known := (len(subject.structure.weights), bool(subject.flow))) != self._described:
+            known = (subject.flow is None, [each.trainable for each in self._logged_weights()])
+            if known != self._described:
                 self._described = known
                 seen = subject.flow or flow.declared(
                     subject.model, subject.structure, subject.private

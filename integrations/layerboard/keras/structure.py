@@ -1,6 +1,6 @@
 """A model's layers and parameters, and their names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Place:
 
     @cached_property
     def kind(self) -> str:
-        return kind_of(type(self.layer), self.has_sublayers)
+        return kind_of(self.layer.__class__, self.has_sublayers)
 
     @cached_property
     def closed(self) -> bool:
@@ -132,18 +132,18 @@ def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
-def _weights_of(layer: Any, which: str) -> Iterator[Any]:
+def _weights_of(layer: Any, which: str) -> list[Any]:
     try:
-        return iter(getattr(layer, which))
+        return list(getattr(layer, which))
     except ValueError:  # how Keras 2 says that a model is not built yet
-        return iter(())
+        return []
 
 
 def _is_state(layer: Any, variable: Any, name: str) -> bool:
     """Whether an untrained variable is a counter or running statistic, not a frozen parameter."""
     if "float" not in dtype_name(variable.dtype):
         return name not in ("kernel", "embeddings")  # which are quantized
-    return kind_of(type(layer)) == "normalization" and name not in _LEARNED_BY_NORMALIZATION
+    return kind_of(layer.__class__) == "normalization" and name not in _LEARNED_BY_NORMALIZATION
 
 
 def _unused(name: str, taken: set[str]) -> str:
@@ -167,7 +167,7 @@ def _activation_of(place: Place) -> str | None:
         return None
     function = getattr(place.layer, "activation", place.layer)
     name = activation_named(getattr(function, "__name__", type(function).__name__))
-    if name == "relu" and getattr(function, "negative_slope", 0):
+    if name == "relu" and getattr(function, "negative_slope", None):
         return "leaky_relu"
     if name == "relu" and getattr(function, "max_value", None) == 6:
         return "relu6"

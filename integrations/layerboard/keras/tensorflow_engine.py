@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from layerboard.devices.tensorflow import Meter
 from layerboard.keras.capture import Capture, Seen
-from layerboard.keras.engine import Arguments, Engine, Replay
+from layerboard.keras.engine import Arguments, Engine, Replay, Tally
 from layerboard.keras.flow import Graph
 from layerboard.keras.private import unconverted
 from layerboard.keras.subject import Subject
 
 # These read a tensor's shape, not its values.
 _SHAPE_OPERATIONS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 
 
 class TensorFlowEngine(Engine):
@@ -36,10 +37,12 @@ class TensorFlowEngine(Engine):
         self._twins: dict[bool, Any] = {}
         self._checkpoints: dict[Hashable, _Checkpoint] = {}
         self._relay: Any = None
+        tuned = getattr(self._model, "autotune_steps_per_execution", False)
+        self._single = not tuned and self.number(self._model.steps_per_execution) == 1
 
     def span(self) -> int:
-        steps = self._model.steps_per_execution  # a variable in Keras 2, which shortens it at times
-        return steps if isinstance(steps, int) else int(self.number(steps))
+        # Keras 2 has it in a variable, which it lowers for the end of an epoch.
+        return 1 if self._single else int(self.number(self._model.steps_per_execution))
 
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         (iterator,) = arguments
@@ -86,6 +89,15 @@ class TensorFlowEngine(Engine):
 
     def value(self, variable: Any) -> Any:
         return tf.convert_to_tensor(variable)
+
+    def tallier(self, variables: Sequence[Any]) -> Callable[[], Tally]:
+        raw = variables if self._subject.is_keras_2 else [each.value for each in variables]
+        if any(isinstance(each, tf.distribute.DistributedValues) for each in raw):
+            return lambda: [self.number(each) for each in variables].copy
+        # The bare operation takes a fraction of the time that the variables' own methods do.
+        read = tf.raw_ops.ReadVariableOp
+        handles = [(each.handle, each.dtype) for each in raw]
+        return lambda: [float(read(resource=each, dtype=dtype)) for each, dtype in handles].copy
 
     def number(self, value: Any) -> float:
         return float(tf.convert_to_tensor(value).numpy())
@@ -141,7 +153,9 @@ class TensorFlowEngine(Engine):
             # A function's own list has those that nothing holds, such as a global generator's.
             known = [*held, *getattr(function, "variables", ())]
             parts = (y for x in known for y in self._strategy.experimental_local_results(x))
-            self._checkpoints[function] = _Checkpoint({id(each): each for each in parts}.values())
+            untouched = _only_read_by(function) if self._compiled else set()
+            changing = {id(each): each for each in parts if id(each.handle) not in untouched}
+            self._checkpoints[function] = _Checkpoint(changing.values())
         return self._checkpoints[function]
 
     def _distributed_like(self, iterator: Any, batches: Sequence[Any]) -> Any:
@@ -206,6 +220,18 @@ class _Operations(Graph):
 
     def operation(self, node: Any) -> str:
         return str(node.deref().op.type)
+
+
+def _only_read_by(function: Any) -> set[int]:
+    """The ids of the variable handles that a function surely does not write through.
+
+    Leaving those out matters for embedding tables, which TensorFlow copies whenever they are read.
+    """
+    return {
+        id(outer)
+        for outer, inner in function.graph.captures
+        if all(each.type in _READS for each in inner.consumers())
+    }
 
 
 def _graph_of(tensor: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from layerboard.devices.torch import Meter
 from layerboard.keras import taps
 from layerboard.keras.capture import Capture, Seen
-from layerboard.keras.engine import Arguments, Engine, Replay
+from layerboard.keras.engine import Arguments, Engine, Replay, Tally
 from layerboard.keras.flow import Graph
 from layerboard.keras.private import held_by
 from layerboard.keras.subject import Subject
@@ -58,19 +58,25 @@ class TorchEngine(Engine):
         with self._undoing(applies):
             yield replay
 
-    def later(self, variables: Sequence[Any]) -> Callable[[], Sequence[float]]:
-        values = torch.stack([each.value.detach() for each in variables])
-        if values.is_cpu:
-            return values.tolist
-        # Reading it from the device would wait for all that has been queued since.
-        copy, copied = values.to("cpu", non_blocking=True), torch.Event(values.device)
-        copied.record()
+    def tallier(self, variables: Sequence[Any]) -> Callable[[], Tally]:
+        tensors = [each.value for each in variables]
 
-        def read() -> Sequence[float]:
-            copied.synchronize()
-            return copy.tolist()
+        def on_host() -> Tally:
+            return [each.item() for each in tensors].copy
 
-        return read
+        def on_device() -> Tally:
+            # Reading from the device later on would wait for all that has been queued since.
+            copy = torch.stack(tensors).detach().to("cpu", non_blocking=True)
+            copied = torch.Event(tensors[0].device)
+            copied.record()
+
+            def read() -> Sequence[float]:
+                copied.synchronize()
+                return copy.tolist()
+
+            return read
+
+        return on_host if tensors[0].is_cpu else on_device
 
     def number(self, value: Any) -> float:
         value = getattr(value, "value", value)

@@ -62,7 +62,6 @@ class Training:
         return model is self._subject.model and same_function
 
     def start(self, not_before: int) -> None:
-        self.interception.start()
         self._subject.structure.scan()
         self._clock.set(not_before)
         self._losses.restart()
@@ -84,10 +83,9 @@ class Training:
 
     def end(self) -> None:
         self.interception.withdraw()
-        if self.interception.is_same_fit:  # or else the weights have moved on without us
-            self._catch_up()
-            self._subject.structure.scan()
-            self._sampler.commit(self._sampler.weights_at(self.step, final=True))
+        self._catch_up()
+        self._subject.structure.scan()
+        self._sampler.commit(self._sampler.weights_at(self.step, final=True))
 
     def _catch_up(self) -> None:
         self._losses.check()
@@ -174,7 +172,7 @@ class Training:
         batches = execution.batches
         if batches and not self._is_built:
             self._is_built = True
-            self._engine.build(batches[0], execution.arguments)
+            self._replays.build(batches[0], execution.arguments)
         if batches and execution.span > 1:
             execution.samples = self._replays.rehearse(batches, execution.due)
             return
@@ -187,6 +185,7 @@ class Training:
 
     def _live_capture(self) -> Capture:
         subject, engine = self._subject, self._engine
+        subject.structure.scan()  # an eager step follows layers that are frozen during a `fit`
 
         def read_new_weights() -> None:
             if subject.flow is None:  # this very step may have built the model
