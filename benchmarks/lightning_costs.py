@@ -27,8 +27,7 @@ def time_steps(name, steps, options):
     logger = TensorBoardLogger("stock") if options is None else BoardLogger(strict=True, **options)
     stopwatch = measure.Stopwatch()
     stopwatch.flush = logger.experiment.flush
-    # At the end of a batch, since the logger's own callback comes first at the start of one.
-    clock = LambdaCallback(on_train_epoch_start=stopwatch, on_train_batch_end=stopwatch)
+    clock = LambdaCallback(on_train_batch_start=stopwatch, on_train_epoch_end=stopwatch)
     quiet = dict.fromkeys(
         ("enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False
     )

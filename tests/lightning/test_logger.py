@@ -1,5 +1,6 @@
 """`BoardLogger` in the place of `TensorBoardLogger`."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from lightning.pytorch.callbacks import Callback, LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -158,3 +160,50 @@ def test_experiment_has_every_summary_writer_method_and_one_file():
 def test_a_bare_bucket_stays_remote():
     logger = board(logdir="memory://bucket")
     assert (logger.save_dir, logger.logdir) == ("memory://bucket", "memory://bucket")
+
+
+@pytest.mark.parametrize("stage", ["validate", "predict"])
+def test_evaluating_first_does_not_split_a_resumed_run(stage):
+    class Predicting(Tuned):
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    first = trainer(board(), enable_checkpointing=True)
+    first.fit(Predicting(), batches(2), batches(1))
+    path = first.checkpoint_callback.best_model_path
+    second = trainer(board(), max_epochs=2)
+    getattr(second, stage)(Predicting(), batches(1), ckpt_path=path)
+    second.fit(Predicting(), batches(range(2, 4)), batches(1), ckpt_path=path)
+    run = layerboard.read("run")
+    assert_solves_problem(run, 4)
+    assert list(run.scalars["val_loss"].steps) == [1, 3]
+    assert Path("run/evaluation").exists() == (stage == "validate")
+
+
+def test_a_second_trainers_checkpoint_resumes_on_the_same_axis():
+    logger, module = board(), Module()
+    trainer(logger).fit(module, batches(2))
+    (second := trainer(logger)).fit(module, batches([2]))
+    second.save_checkpoint("second.ckpt")
+    trainer(board(), max_epochs=2).fit(Module(), batches([3]), ckpt_path="second.ckpt")
+    assert_solves_problem(layerboard.read("run"), 4)
+
+
+def test_a_callback_may_hold_the_logger_and_copy_it():
+    class Holder(Callback):
+        logger = board()
+
+        def on_train_batch_end(self, *_):
+            copy.deepcopy(self.logger)
+
+    module = Module()
+    for steps in (range(2), range(2, 4)):
+        trainer(Holder.logger, callbacks=Holder()).fit(module, batches(steps))
+    assert_solves_problem(layerboard.read("run"), 4)
+    assert files_under("run") == ["events.out.tfevents", "hparams.yaml"]
+
+
+def test_the_final_weights_are_those_that_other_callbacks_leave():
+    swap = LambdaCallback(on_train_end=lambda _, module: module.output.bias.data.fill_(7))
+    trainer(board(), callbacks=swap).fit(Module(), batches(1))
+    assert layerboard.read("run").stats["output/biases"].mean[-1] == 7

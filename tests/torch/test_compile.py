@@ -187,3 +187,25 @@ def test_a_compiled_training_step_gives_all_but_activations():
     run = layerboard.read("run")
     assert_solves_problem(run, 1, skip="activations")
     assert list(run.stats["hidden/weights/updates"].steps) == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_replay_does_not_update_a_momentum_encoder_twice(in_place):
+    class Momentum(Custom):
+        def __init__(self):
+            super().__init__()
+            self.target = nn.Linear(4, 8).requires_grad_(False)
+
+        @torch.compiler.disable
+        def follow(self):
+            target, source = self.target.weight, self.hidden.weight.detach()
+            if in_place:
+                target.data.mul_(0.9).add_(source, alpha=0.1)
+            else:
+                target.data = 0.9 * target.data + 0.1 * source
+
+        def forward(self, x):
+            self.follow()
+            return self.output(self.hidden(x) - self.target(x))
+
+    assert "target/activations" in watched_and_unchanged(Momentum, fit_compiled).stats

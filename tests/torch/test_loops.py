@@ -266,3 +266,108 @@ def test_a_nan_loss_sets_off_one_sample():
     with pytest.warns(LayerboardWarning, match="trace_nan"):
         fit()
     assert steps_of(layerboard.read("run"), "hidden/activations") == [0, 4]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_two_optimizers_share_one_backward_pass(scaled):
+    def fit(model):
+        optimizers = [torch.optim.SGD(each.parameters(), LEARNING_RATE) for each in model]
+        scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+        for _ in range(2):
+            model.zero_grad()
+            scaler.scale(problem_loss(model, 0)).backward()
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-6)
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+
+    norms = watched_and_unchanged(problem_model, fit).scalars["layerboard/gradient_norm"].values
+    assert list(norms) == pytest.approx([gradient_norm(Problem().expected(1)[0])] * 2, rel=1e-4)
+
+
+def test_networks_that_are_frozen_in_turn_are_both_logged():
+    def fit(model):
+        optimizers = [torch.optim.SGD(each.parameters(), LEARNING_RATE) for each in model]
+        for step in range(3):
+            gradients = torch.autograd.grad(
+                problem_loss(model.requires_grad_(), step), list(model.parameters())
+            )
+            for turn, optimizer in enumerate(optimizers):
+                model.requires_grad_(False)[turn].requires_grad_()
+                model[turn].weight.grad, model[turn].bias.grad = gradients[2 * turn : 2 * turn + 2]
+                optimizer.step()
+
+    run = watched_and_unchanged(problem_model, fit)
+    assert_solves_problem(run, 3)
+    norms = [gradient_norm(each) for each in Problem().expected(3)[:3]]
+    assert list(run.scalars["layerboard/gradient_norm"].values) == pytest.approx(norms, rel=1e-4)
+    assert all(each.trainable for layer in run.layers for each in layer.parameters)
+
+
+def test_a_pass_that_is_differentiated_twice_still_counts():
+    def fit(model):
+        optimizer = problem_optimizer(model)
+        for step in range(3):
+            x, y = problem_batch(step)
+            output = model(x.requires_grad_())
+            torch.autograd.grad(output.sum(), x, create_graph=True)
+            optimizer.zero_grad()
+            nn.functional.mse_loss(output, y).backward()
+            optimizer.step()
+
+    assert_solves_problem(watched_and_unchanged(problem_model, fit), 3)
+
+
+def test_a_pass_through_the_frozen_model_does_not_count():
+    def fit(model):
+        optimizer = problem_optimizer(model)
+        for step in range(3):
+            model.requires_grad_(False)(problem_batch(50)[0].requires_grad_()).sum().backward()
+            problem_loss(model.requires_grad_(), step).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_solves_problem(watched_and_unchanged(problem_model, fit), 3)
+
+
+def test_a_sample_waits_for_an_optimizer_that_steps_less_often():
+    handed = {}
+
+    def fit(model):
+        often, seldom = (torch.optim.SGD(each.parameters(), LEARNING_RATE) for each in model)
+        for step in range(25):
+            train(model, often, [step])
+            if step % 5 == 4:
+                train(model, seldom, [step])
+                handed[step] = array(model.output.weight.grad)
+
+    run = watched_and_unchanged(problem_model, fit, every=10)
+    assert steps_of(run, "hidden/weights") == [0, 10, 20, 25]
+    for step in (10, 20):
+        assert_logged(run, "output/weights/updates", step, -LEARNING_RATE * handed[step + 4], 1e-3)
+
+
+def test_a_second_stage_with_other_parameters_goes_on_counting():
+    model = problem_model()
+    stages = [torch.optim.SGD(each.parameters(), LEARNING_RATE) for each in model]
+    with watching(model, every=4, ignore="not-updated") as watcher:
+        for step in range(12):
+            train(model, stages[step // 6], [step])
+            watcher.log(step_seen=step)
+    run = layerboard.read("run")
+    assert steps_of(run, "output/weights") == [0, 4, 8, 12]
+    assert list(run.scalars["step_seen"].steps) == list(run.scalars["step_seen"].values)
+
+
+def test_an_optimizer_for_each_parameter_makes_one_step():
+    model = nn.Sequential(*(nn.LayerNorm(4) for _ in range(40)))
+    optimizers = [torch.optim.SGD([each], 1e-3) for each in model.parameters()]
+    with watching(model):
+        for step in range(3):
+            model.zero_grad()
+            (model(problem_batch(step)[0]) * torch.arange(4)).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert steps_of(layerboard.read("run"), "39/biases/updates") == [0, 1, 2]

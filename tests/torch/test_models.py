@@ -308,3 +308,62 @@ def test_a_tensor_that_cannot_be_read_costs_one_warning_and_only_itself():
         fit(model, steps=3)
     assert len(caught) == 1
     assert list(layerboard.read("run").stats["0/weights"].steps) == [0, 1, 2, 3]
+
+
+def test_a_model_that_returns_an_object_of_its_own():
+    def build():
+        return Net(lambda net, x: torch.distributions.Normal(net.fc(x), 1), fc=nn.Linear(4, 4))
+
+    run, twin = run_and_twin(build, loss_of=lambda normal: -normal.log_prob(X).mean())
+    assert_logged(run, "fc/activations", 0, array(twin.fc(X)))
+
+
+def test_an_argument_that_cannot_be_walked_is_passed_over():
+    class Lazy(dict):
+        def values(self):
+            raise NotImplementedError
+
+    run, twin = run_and_twin(
+        lambda: Net(lambda net, x: net.fc(x["x"]), fc=nn.Linear(4, 4)), Lazy(x=X)
+    )
+    assert_logged(run, "fc/activations", 0, array(twin.fc(X)))
+
+
+def test_a_frozen_backbone_called_under_no_grad():
+    model = nn.ModuleDict(
+        {"backbone": nn.Linear(4, 4).requires_grad_(False), "head": nn.Linear(4, 1)}
+    )
+
+    def loss_of(model, _):
+        with torch.no_grad():
+            model.eval().backbone(100 * X)
+            features = model.train().backbone(X)
+        return model.head(features).mean()
+
+    with watching(model):
+        train(model, torch.optim.SGD(model.head.parameters(), lr=0.01), 2, loss_of)
+    assert_logged(layerboard.read("run"), "backbone/activations", 1, array(model.backbone(X)))
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 4)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_gives_its_parameters_and_a_notice():
+    with pytest.warns(LayerboardWarning, match="TorchScript"):
+        run, twin = run_and_twin(lambda: torch.jit.script(Stack()))
+    twin(X).square().mean().backward()
+    assert_logged(
+        run,
+        "layers.0/weights/gradients",
+        0,
+        array(dict(twin.named_parameters())["layers.0.weight"].grad),
+    )

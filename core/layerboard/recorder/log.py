@@ -35,8 +35,8 @@ class RunLog:
             elif not quiet and (step, value) != (last_step, last_value):
                 self._notices.warn(
                     f"{tag!r} was logged for step {step} when it had already reached step "
-                    f"{last_step}, and the earlier value stands. Log each name once per step, "
-                    "after the optimizer's update.",
+                    f"{last_step}, and the earlier value stands. A name has one value per step: "
+                    "log it once after each update, or under another name.",
                     key=f"repeated {tag}",
                 )
         if not fresh:

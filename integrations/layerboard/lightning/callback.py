@@ -17,10 +17,11 @@ from layerboard.torch.capture import Capture
 if TYPE_CHECKING:
     from layerboard.lightning.logger import BoardLogger
 
+# Only in the checkpoints of a logger's second trainer, whose own count began at 0 again.
+_OFFSET_KEY = "layerboard_step_offset"
+
 
 class LayerCallback(pl.Callback):
-    """It has no state, so checkpoints do not mention it."""
-
     def __init__(self, logger: "BoardLogger") -> None:
         self.logger = logger
         self._fit: _Fit | None = None
@@ -28,12 +29,13 @@ class LayerCallback(pl.Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if any(each is self.logger for each in trainer.loggers) and self._fit is None:
             self._fit = _Fit(trainer, pl_module, self.logger._timeline)
-            self.logger._write_hparams()
+            self.logger._hparams_are_new = True  # the fit may have begun a new file
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._fit:
+            self.logger._write_hparams()
             self._fit.begin_batch(batch, batch_idx)
 
     def on_train_batch_end(
@@ -47,6 +49,13 @@ class LayerCallback(pl.Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(interrupted=True)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if offset := self.logger._timeline.offset:
+            checkpoint[_OFFSET_KEY] = offset
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self.logger._timeline.offset = checkpoint.get(_OFFSET_KEY, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"logger": self.logger, "_fit": None}
@@ -137,15 +146,15 @@ class _Fit:
             # The replay puts the module's attributes back afterwards.
             module.log = module.log_dict = lambda *args, **kwargs: None
             takes_index = len(inspect.signature(module.training_step).parameters) > 1
-            with self._trainer.precision_plugin.train_step_context():
+            with self._trainer.precision_plugin.train_step_context(), self._timeline.muted():
                 module.training_step(replay.copied(batch), *[batch_idx] * takes_index)
 
         self._capture.observer.replay(module, run)
 
-    def _wants(self, optimizer: Optimizer) -> bool:
+    def wants(self, optimizer: Optimizer) -> bool:
         return self._sampled is not None and optimizer in self._capture.optimizers
 
-    def _before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         capture = self._capture
         if self._sampled is not None and not optimizers.overflowed(optimizer):
             if not capture.is_open:
@@ -153,7 +162,7 @@ class _Fit:
             capture.take_activations()
             capture.before_update(optimizer)
 
-    def _after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         self._updated = True
-        if self._wants(optimizer) and not optimizers.overflowed(optimizer):
+        if self.wants(optimizer) and not optimizers.overflowed(optimizer):
             self._capture.after_update(optimizer)

@@ -17,6 +17,7 @@ from layerboard.lightning.layout import STOCK_NAME, Layout
 from layerboard.lightning.namespaces import pass_as_stock_logger, pl
 from layerboard.lightning.timeline import Timeline, is_first_rank
 from layerboard.recorder.options import Keywords, Options
+from layerboard.tensors import as_step
 from layerboard.torch.scalars import as_scalars
 
 if TYPE_CHECKING:
@@ -111,7 +112,8 @@ class BoardLogger(pl.loggers.Logger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if not is_first_rank():
             return
-        recorder, at = self._timeline.open(), (step or 0) + self._timeline.offset
+        recorder = self._timeline.open()
+        at = as_step(step or 0, "step") + self._timeline.offset
         values = as_scalars(_flat(metrics, self._prefix))
         # Lightning sends the epoch along with every metric, whichever loop's step that has.
         if (epoch := values.pop(f"{self._prefix}epoch", None)) is not None:
@@ -149,13 +151,17 @@ class BoardLogger(pl.loggers.Logger):
         if trainer is None:
             return
         pass_as_stock_logger(BoardLogger)
-        if not any(getattr(each, "logger", None) is self for each in trainer.callbacks):
-            trainer.callbacks.insert(0, LayerCallback(self))
+        self._timeline.has_trainer = True
+        ours = (each for each in trainer.callbacks if isinstance(each, LayerCallback))
+        if not any(each.logger is self for each in ours):
+            # Last, so that the final weights are those that other callbacks leave.
+            trainer.callbacks.append(LayerCallback(self))
 
     def _flush(self) -> None:
-        if self._timeline.recorder is not None or self.hparams:
+        timeline = self._timeline
+        if timeline.recorder is not None or (self.hparams and not timeline.folder_has_a_run()):
             self._write_hparams()
-        self._timeline.flush(waiting_too=True)
+        timeline.flush(waiting_too=True)
 
     def _write_hparams(self) -> None:
         """Late and all together, since TensorBoard shows only a run's first set."""

@@ -1,6 +1,7 @@
 """One logger's run, over all the fits, tests and processes in which the logger is used."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,9 @@ from layerboard.recorder import folders
 from layerboard.recorder.options import Options
 from layerboard.recorder.recorder import Recorder
 
+# For what a trainer logs outside a fit, in a folder that holds an earlier run.
+_ASIDE = "evaluation"
+
 
 def is_first_rank() -> bool:
     return not getattr(rank_zero_only, "rank", 0)
@@ -28,6 +32,8 @@ class Timeline:
         self.offset = 0
         self.recorder: Recorder | None = None
         self.notices = Notices(options.strict)
+        self.has_trainer = False
+        self._muted = False
         self._layout = layout
         self._options = options
         # The step after the last update, and the folder that the run really went to.
@@ -39,23 +45,28 @@ class Timeline:
 
     @property
     def logdir(self) -> str:
-        return self._folder or self._run_of_copy() or files.checked_folder(self._layout.log_dir)
+        return self._run_of_copy() or (
+            self.recorder.logdir if self.recorder else self._run_folder()
+        )
 
     @property
     def findings(self) -> list[Finding]:
-        if self.recorder is not None:
-            return self.recorder.findings
-        return to_run(_history(folder)).findings if (folder := self._run_of_copy()) else []
+        if folder := self._run_of_copy() or (self.recorder is None and self._folder):
+            return to_run(_history(folder)).findings
+        return self.recorder.findings if self.recorder else []
+
+    def folder_has_a_run(self) -> bool:
+        return bool(files.event_files(self._run_folder()))
 
     def begin_fit(self, step: int) -> Recorder:
         """Start, resume or go on with the run, given Lightning's step."""
         self._catch_up()
         if step == 0:
             self.offset = self._reached
-        if self.recorder is None or step + self.offset < self._reached:
-            self.flush()
-            return self._start(step + self.offset)
-        return self.recorder
+        if self.recorder and self._folder and step + self.offset >= self._reached:
+            return self.recorder
+        self.flush()
+        return self._start(step + self.offset)
 
     def end_fit(self, step: int) -> None:
         self._reached = step
@@ -65,16 +76,27 @@ class Timeline:
         if self.recorder is not None:
             return self.recorder
         self._catch_up()
-        return self._start(self._reached and self._reached + 1)
+        if self._reached:
+            return self._start(self._reached + 1)
+        # A `run_2` would become the newest run, and take over from the one that a fit may resume.
+        return self._start(0, aside=self.has_trainer and self.folder_has_a_run())
 
     def write(self, action: Callable[[Writer], object]) -> None:
         """Do `action` now, or once it is known whether a coming fit resumes the folder's run."""
-        if not is_first_rank():
+        if not is_first_rank() or self._muted:
             return
-        if self.recorder is None and (self._waiting or files.event_files(self.logdir)):
+        if self.recorder is None and (self._waiting or self.folder_has_a_run()):
             self._waiting.append(action)
         elif writer := self.open().writer:
             action(writer)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
 
     def flush(self, waiting_too: bool = False) -> None:
         if waiting_too and self._waiting:
@@ -84,35 +106,36 @@ class Timeline:
 
     def __getstate__(self) -> dict[str, Any]:
         # Spawned processes get a copy. This one finds out what they did from the files.
-        self.flush()
         self._catch_up()
-        self._files_before_copy = files.event_files(self._newest_run())
-        self.recorder = None if self._reached else self.recorder
-        return {**vars(self), "recorder": None, "_files_before_copy": None}
+        self.flush()
+        self._files_before_copy = files.event_files(folders.newest_run(self._run_folder()))
+        return {**vars(self), "recorder": None, "_files_before_copy": None, "_waiting": []}
 
-    def _start(self, step: int) -> Recorder:
-        options = replace(self._options, logdir=self.logdir, hparams={})
-        self.recorder = recorder = Recorder(options, "lightning")
+    def _run_folder(self) -> str:
+        return self._folder or files.checked_folder(self._layout.log_dir)
+
+    def _start(self, step: int, aside: bool = False) -> Recorder:
+        folder = files.join(self._run_folder(), _ASIDE) if aside else self._run_folder()
+        recorder = Recorder(replace(self._options, logdir=folder, hparams={}), "lightning")
         recorder.start(step, writes=is_first_rank())
-        self._folder = recorder.logdir
+        self.recorder, self._files_before_copy = recorder, None
+        self._folder = None if aside else recorder.logdir
         waiting, self._waiting = self._waiting, []
-        for action in waiting if recorder.writer else ():
-            action(recorder.writer)  # type: ignore[arg-type]
+        if writer := recorder.writer:
+            for action in waiting:
+                action(writer)
         return recorder
-
-    def _newest_run(self) -> str:
-        return folders.newest_run(self._folder or files.checked_folder(self._layout.log_dir))
 
     def _run_of_copy(self) -> str | None:
         """The folder to which a copy in another process has written, if one has."""
         if self._files_before_copy is None:
             return None
-        newest = self._newest_run()
+        newest = folders.newest_run(self._run_folder())
         return newest if files.event_files(newest) != self._files_before_copy else None
 
     def _catch_up(self) -> None:
-        if self.recorder is None and (folder := self._run_of_copy()):
-            self._folder, self._files_before_copy, self._waiting = folder, None, []
+        if folder := self._run_of_copy():
+            self.recorder, self._folder, self._files_before_copy = None, folder, None
             self._reached = max((table.step for table in _history(folder).samples), default=0)
 
 

@@ -13,22 +13,25 @@ from torch import Tensor
 
 class BackwardWatch:
     def __init__(self, inventory: Inventory, notices: Notices, wants_norms: bool) -> None:
+        self.wants_norms = wants_norms
         self.finished = 0
-        # Each gradient's norm after the latest backward pass, by the id of its parameter.
-        self.norms: dict[int, Tensor] = {}
-        # Whether the inventory's weights were looked up at the end of that pass.
+        # Whether the inventory's weights have been looked up since the last update.
         self.has_found_weights = False
         self.on_end: Callable[[], None] | None = None
         self._inventory = inventory
         self._guard = notices.guard("read the gradients before clipping")
-        self._wants_norms = wants_norms
         self._armed = self._awaited = False
         self._hooks: list[Any] = []
-        # A parameter that had a gradient when the last backward pass ended, and its version.
+        # By the id of each parameter, as the latest backward pass left them.
+        self._norms: dict[int, Tensor] = {}
+        self._gradient_ids: dict[int, int] = {}
+        # The state of the gradients before the current pass, unless it is known to change them.
+        self._before: list[tuple[int, int]] | None = None
+        # A parameter that had a gradient when the last pass ended, and that gradient's version.
         self._witness: tuple[Tensor, int] | None = None
 
     def arm(self) -> None:
-        self.forget()
+        self._witness, self._awaited, self.has_found_weights = None, False, False
         if self._armed:
             return
         self._armed = True
@@ -43,22 +46,25 @@ class BackwardWatch:
     def disarm(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._armed, self._hooks = False, []
-        self.forget()
+        self._hooks, self._norms, self._witness = [], {}, None
+        self._armed = self.has_found_weights = False
 
-    @internals.never_compiled
-    def _on_gradient(self, parameter: Tensor) -> None:
-        self.await_end()
-
-    def await_end(self) -> None:
+    def await_end(self, is_accumulating: bool = False) -> None:
+        """From inside a backward pass, which under `autograd.grad` leaves the gradients alone."""
         if self._armed and not self._awaited:
             self._awaited = True
+            self._before = None if is_accumulating else self._state()
             internals.after_backward(self._end)
+        elif is_accumulating:
+            self._before = None
 
-    def forget(self) -> None:
-        """An update has used up the passes so far."""
-        self.norms, self._witness = {}, None
-        self._awaited = self.has_found_weights = False
+    def norms_of(self, weights: list[Weight]) -> dict[int, Tensor] | None:
+        """The norms from the end of the backward pass, if these gradients all came from it."""
+        gradients = {id(each.tensor): each.tensor.grad for each in weights}
+        present = {key: id(gradient) for key, gradient in gradients.items() if gradient is not None}
+        if present.items() <= self._gradient_ids.items() and present.keys() <= self._norms.keys():
+            return {key: self._norms[key] for key in present}
+        return None
 
     def gradients_were_reset(self) -> bool:
         """Whether the last backward pass's gradients were dropped, rather than added to."""
@@ -69,17 +75,29 @@ class BackwardWatch:
         return gradient is None or (gradient._version != version and not _values(gradient).any())
 
     @internals.never_compiled
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self.await_end(is_accumulating=True)
+
+    def _state(self) -> list[tuple[int, int]]:
+        gradients = (each.tensor.grad for each in self._inventory.weights)
+        return [(id(each), each._version) for each in gradients if each is not None]
+
+    @internals.never_compiled
     def _end(self) -> None:
         self._awaited = False
         self.finished += 1
         with self._guard:
             self._inventory.find_weights()
             self.has_found_weights = True
+            if self._before is not None and self._before == self._state():
+                self._norms = {}
+                return
             weights = [each for each in self._inventory.weights if each.tensor.grad is not None]
             for _, tensor, _ in weights[-1:]:
                 self._witness = tensor, tensor.grad._version  # type: ignore[union-attr]
-            if self._wants_norms:
-                self.norms = gradient_norms(weights)
+            if self.wants_norms:
+                self._norms = gradient_norms(weights)
+                self._gradient_ids = {id(each.tensor): id(each.tensor.grad) for each in weights}
             if self.on_end:
                 self.on_end()
 

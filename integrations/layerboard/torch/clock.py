@@ -1,6 +1,7 @@
 """Counting the steps of a training loop that we do not control."""
 
 import weakref
+from dataclasses import dataclass
 
 import torch
 from layerboard.torch import optimizers
@@ -10,12 +11,24 @@ from layerboard.torch.optimizers import held_by, overflowed
 from torch import Tensor
 from torch.optim import Optimizer
 
-# Steps that another optimizer may take before the leading one is taken to have retired.
+# A sample waits this many steps for an optimizer that takes turns with the leader.
+_LONGEST_WAIT = 16
+# Steps that such an optimizer may take in a row before the leader is taken to have retired.
 _LONGEST_PAUSE = 64
 
 
+@dataclass
+class _Follower:
+    """An optimizer that does not lead."""
+
+    # It came after the first steps, and the leader has not stepped since.
+    is_newcomer: bool
+    last_step: int = 0
+    steps_in_a_row: int = 0
+
+
 class Clock:
-    """One optimizer leads: its updates are the steps. Others add to the step that it began.
+    """One optimizer leads: its updates are the steps. Others add to the sample that it began.
 
     Until an optimizer has stepped, the loop may turn out to have none, so the weights and gradients
     are also read after each pass, for `tick` to use.
@@ -24,47 +37,40 @@ class Clock:
     def __init__(self, capture: Capture, start: int, leader: Optimizer | None) -> None:
         self.start = start
         self._capture = capture
+        # The updates made so far, plus those in `_overflows` that turn out to have been skipped.
         self._count = start
-        # Fused optimizers' overflow flags, left on the device until the exact step is needed.
+        # Fused optimizers' flags, left on the device until the exact step is needed.
         self._overflows: list[Tensor] = []
-        self._leader = weakref.ref(leader) if leader else None
-        self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._pause = 0
+        self._leader = weakref.ref(leader) if leader and leader in capture.optimizers else None
+        self._followers: weakref.WeakKeyDictionary[Optimizer, _Follower] = (
+            weakref.WeakKeyDictionary()
+        )
+        # The optimizers that have added to the open sample.
+        self._joined: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._armed = self._sampling = False
-        if leader is not None and leader in capture.optimizers:
-            self._met.add(leader)
-        else:
+        if self._leader is None:
             capture.observer.on_forward = self._after_forward
             capture.backward.on_end = self._after_backward
         capture.observer.on_discard = self._after_skip
         optimizers.listen(self)
-        self.prepare()
+        self._prepare()
 
-    @property
-    def step(self) -> int:
-        """The number of updates made so far."""
+    def updates_made(self) -> int:
+        """After a fused optimizer's steps, this waits for the device."""
         if self._overflows:
             self._count -= int(torch.stack(self._overflows).count_nonzero())
             self._overflows = []
         return self._count
 
-    def prepare(self) -> None:
-        """Watch the coming passes if a sample needs them."""
-        capture = self._capture
-        if self._sampling or capture.is_shared(self._count):
-            self._count = self.step
-        self._sampling = capture.is_due(self._count) and capture.is_due(self.step)
-        if self._sampling or capture.is_open:
-            capture.arm()
-            self._armed = True
-        elif self._armed:
-            capture.disarm()
-            self._armed = False
+    def may_repeat(self) -> bool:
+        """Whether an iteration of the loop may just have ended without the count moving on."""
+        newcomer = any(each.is_newcomer for each in self._followers.values())
+        return newcomer or self._capture.saw_scaler or self._count == self.start
 
     def reconsider(self) -> None:
         """A logged loss may have called for a sample."""
         if not self._sampling:
-            self.prepare()
+            self._prepare()
 
     def tick(self) -> None:
         """End a step of a loop that updates the weights by hand."""
@@ -85,24 +91,111 @@ class Clock:
 
     def settle(self) -> None:
         """Commit a sample that is waiting only in case there is another optimizer."""
-        if self._leader is not None and not self._capture.awaits(unknown_optimizers=False):
-            self._commit_if_stepped()
+        if self._capture.has_stepped and not self._awaits_follower():
+            self._capture.commit()
 
     def stop(self) -> None:
         optimizers.stop_listening(self)
-        self._commit_if_stepped()
-        self._capture.abandon()
+        self._end_sample()
         self._capture.disarm()
 
-    def _commit_if_stepped(self) -> None:
-        if self._capture.has_stepped:
-            self._capture.commit()
+    def wants(self, optimizer: Optimizer) -> bool:
+        if not self._leads(optimizer):
+            if optimizer not in self._capture.optimizers:
+                return False
+            self._meet(optimizer)
+        return self._armed
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        capture = self._capture
+        if self._leads(optimizer):
+            if self._sampling or not self._awaits_follower():
+                self._end_sample()
+            if self._sampling and overflowed(optimizer):
+                self._after_skip(capture.observer.take())
+            elif self._sampling:
+                capture.open(self._count)
+        if self._joins(optimizer):
+            capture.take_activations()
+            capture.before_update(optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        capture, leads = self._capture, self._leads(optimizer)
+        if self._armed and (leads or optimizer in self._followers):
+            capture.observer.take()  # passes that no sample wants, such as a closure's later ones
+            if self._joins(optimizer):
+                self._joined.add(optimizer)
+                capture.after_update(optimizer)
+                # In the first step, parameters that nothing has updated may yet have an optimizer.
+                expects_stranger = capture.open_step == self.start and capture.has_unstepped()
+                if not (expects_stranger or self._awaits_follower()):
+                    self._end_sample()
+            if not leads:
+                self._prepare()
+        if leads:
+            for follower in self._followers.values() if self._followers else ():
+                follower.is_newcomer, follower.steps_in_a_row = False, 0
+            if (overflow := getattr(optimizer, "found_inf", None)) is not None:
+                self._overflows.append(overflow.reshape(()).clone())
+            self._advance()
 
     def _advance(self) -> None:
         ended = self._count
         self._count += 1
-        self.prepare()
+        self._prepare()
         self._capture.deliver(ended)
+
+    def _prepare(self) -> None:
+        """Watch the coming passes if a sample needs them."""
+        capture = self._capture
+        # Skipped steps can only make the count too high, so it is exact in time for a sample.
+        maybe_due = self._sampling or capture.is_due(self._count)
+        self._sampling = maybe_due and capture.is_due(self.updates_made())
+        if self._sampling or capture.is_open:
+            capture.arm()
+            self._armed = True
+        elif self._armed:
+            capture.disarm()
+            self._armed = False
+
+    def _end_sample(self) -> None:
+        if self._capture.has_stepped:
+            self._capture.commit()
+        self._capture.abandon()
+        self._joined.clear()
+
+    def _leads(self, optimizer: Optimizer) -> bool:
+        return self._leader is not None and self._leader() is optimizer
+
+    def _joins(self, optimizer: Optimizer) -> bool:
+        return self._capture.is_open and optimizer not in self._joined and not overflowed(optimizer)
+
+    def _awaits_follower(self) -> bool:
+        return any(
+            optimizer not in self._joined and self._count - follower.last_step < _LONGEST_WAIT
+            for optimizer, follower in self._followers.items()
+        )
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        """Note a step by an optimizer that does not lead, and let it take over if it should."""
+        follower = self._followers.setdefault(optimizer, _Follower(self._count > self.start + 1))
+        leader = self._leader() if self._leader else None
+        if leader is None:
+            takes_over = True
+        elif follower.is_newcomer:
+            replaces = not held_by(leader).isdisjoint(held_by(optimizer))
+            takes_over = replaces or follower.steps_in_a_row > 0
+        else:
+            takes_over = follower.steps_in_a_row >= _LONGEST_PAUSE
+        if not takes_over:
+            follower.last_step = self._count
+            follower.steps_in_a_row += 1
+            return
+        self._leader = weakref.ref(optimizer)
+        self._capture.observer.on_forward = self._capture.backward.on_end = None
+        if steps_missed := self._followers.pop(optimizer).steps_in_a_row:
+            self._count += steps_missed
+            self._prepare()
 
     def _after_forward(self) -> None:
         if not self._capture.is_open:
@@ -116,52 +209,3 @@ class Clock:
     def _after_skip(self, activations: Activations) -> None:
         if self._sampling:
             self._capture.commit_if_broken(self._count, activations)
-
-    def _leads(self, optimizer: Optimizer) -> bool:
-        return self._leader is not None and self._leader() is optimizer
-
-    def _wants(self, optimizer: Optimizer) -> bool:
-        if not self._leads(optimizer):
-            if optimizer not in self._capture.optimizers:
-                return False
-            self._consider_leader(optimizer)
-        return self._armed
-
-    def _consider_leader(self, optimizer: Optimizer) -> None:
-        leader = self._leader and self._leader()
-        self._pause += 1
-        is_newcomer = optimizer not in self._met and self._count > self.start + 1
-        replaces = leader and is_newcomer and not held_by(leader).isdisjoint(held_by(optimizer))
-        self._met.add(optimizer)
-        if leader is None or replaces or self._pause > _LONGEST_PAUSE:
-            self._leader = weakref.ref(optimizer)
-            self._capture.observer.on_forward = self._capture.backward.on_end = None
-
-    def _before_update(self, optimizer: Optimizer) -> None:
-        capture = self._capture
-        if self._leads(optimizer):
-            self._commit_if_stepped()
-            capture.abandon()
-            if self._sampling and overflowed(optimizer):
-                self._after_skip(capture.observer.take())
-            elif self._sampling:
-                capture.open(self._count)
-        capture.take_activations()
-        if not (capture.is_open and overflowed(optimizer)):
-            capture.before_update(optimizer)
-
-    def _after_update(self, optimizer: Optimizer) -> None:
-        capture, leads = self._capture, self._leads(optimizer)
-        if self._armed and optimizer in capture.optimizers:
-            capture.observer.take()  # the further calls of a closure
-            capture.after_update(optimizer)
-            in_first_step = self._count <= self.start + (not leads)
-            if capture.has_stepped and not capture.awaits(unknown_optimizers=in_first_step):
-                capture.commit()
-                if not leads:
-                    self.prepare()
-        if leads:
-            self._pause = 0
-            if (overflow := getattr(optimizer, "found_inf", None)) is not None:
-                self._overflows.append(overflow.reshape(()).clone())
-            self._advance()

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import deque
 from typing import Any
 
 from layerboard.devices.torch import Meter
@@ -28,8 +29,13 @@ class Forward:
         self.readings: dict[str, list[Reading]] = {}
         self.flow = flow
         self.is_root = is_root
+        # Whether the model was in training mode, with something to train.
         self.training = True
+        # How many backward passes had ended before this call.
+        self.batch = 0
         self.replaying = False
+        # Autograd's nodes for the latest outputs, in case the call returns no tensor of its own.
+        self.latest_nodes: deque[Any] = deque(maxlen=8)
         self._meter = meter
         self._notices = notices
         # Tensors that a block cannot call new, by the id of their base, with its version then.
@@ -99,6 +105,7 @@ class Forward:
         for tensor in (output,) if type(output) is Tensor else tensors_in(output):
             if tensor.is_floating_point() and (self._is_new(tensor) or entry.whole):
                 recorded.append(tensor)
+                self.latest_nodes.append(tensor.grad_fn)
                 if entry.output_shape is None and not tensor.is_nested:
                     entry.output_shape = (None, *tensor.shape[1:])[: tensor.ndim]
                 self._measure(entry, tensor)

@@ -71,11 +71,15 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    forward = module.forward
+    forward = getattr(module, "forward", None)  # a scripted container has none
     return vars(module).get(_CALL_SLOT) is not None or (
         hasattr(forward, "_torchdynamo_orig_callable")
         and not hasattr(forward, "_torchdynamo_disable")
     )
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)  # type: ignore[attr-defined]
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

@@ -56,6 +56,7 @@ class Inventory:
         self.entries: dict[int, Entry] = {}
         # Held strongly, so that the final weights can be written when the model dies.
         self.weights: list[Weight] = []
+        self.has_scripted_blocks = False
         self._selection = selection
         self._structure: list[object] = []
         self.find_layers()
@@ -92,12 +93,12 @@ class Inventory:
             for each in modules
         )
 
-    def layers(self) -> list[Layer]:
+    def layers(self, trainable: set[int]) -> list[Layer]:
         """The logged layers that have something to show."""
         owned: dict[str, list[Parameter]] = {}
         for (layer, name), tensor, _ in self.weights:
             dtype = str(tensor.dtype).removeprefix("torch.")
-            parameter = Parameter(name, tuple(tensor.shape), dtype, tensor.requires_grad)
+            parameter = Parameter(name, tuple(tensor.shape), dtype, id(tensor) in trainable)
             owned.setdefault(layer, []).append(parameter)
         return [
             Layer(
@@ -142,6 +143,7 @@ class Inventory:
         if (old := known.get(id(module))) and old.module() is module:
             entry.output_shape, entry.followed_by = old.output_shape, old.followed_by
         self.entries[id(module)] = entry
+        self.has_scripted_blocks |= bool(children) and internals.is_scripted(module)
         for key, child in children:
             self._visit(child, key if name == ROOT else f"{name}.{key}", classes, known)
 

@@ -58,8 +58,8 @@ class Observer:
         self._flow: DataFlow | None = None
         self._count = 0
         self._layers_checked = False
-        # By the order in which they ran: the number of backward passes before each, and itself.
-        self._kept: dict[int, tuple[int, Forward]] = {}
+        # By the order in which they ran.
+        self._kept: dict[int, Forward] = {}
         # Frozen parts, which no backward pass can reach, go with the next call that one can.
         self._frozen: deque[tuple[int, Forward]] = deque(maxlen=_MOST_KEPT)
         self._unreached: Forward | None = None
@@ -76,14 +76,14 @@ class Observer:
         """The activations of the passes that have counted since the last call."""
         kept = [self._kept[order] for order in sorted(self._kept)]
         if not kept and self._unreached and self.on_forward:
-            kept = [(0, self._unreached)]
+            kept = [self._unreached]
         self._kept, self._unreached = {}, None
         self._frozen.clear()
         self.saw_forward |= bool(kept)
-        if any(forward.is_root and forward.training for _, forward in kept):
-            kept = [each for each in kept if each[1].training or not each[1].is_root]
-        if kept and kept[0][1].flow is not None:
-            self.calls, self._flow = self.calls or kept[0][1].flow.calls, None
+        if any(each.is_root and each.training for each in kept):
+            kept = [each for each in kept if each.training or not each.is_root]
+        if kept and (flow := kept[0].flow) is not None:
+            self.calls, self._flow = self.calls or flow.calls, None
         return _number(kept)
 
     def replay(self, module: nn.Module, run: Callable[[], object]) -> None:
@@ -94,7 +94,7 @@ class Observer:
             self._replay(forward, module, run)
         finally:
             internals.remove_tap(self._tap)  # the compiler need never know
-        self._keep([(self._count, forward)], self._backward.finished)
+        self._keep({self._count: forward})
 
     def _tap(
         self, module: nn.Module, proceed: internals.Proceed, args: tuple[Any, ...], kwargs: Any
@@ -122,8 +122,7 @@ class Observer:
         kwargs: Any,
     ) -> Any:
         thread = self._thread
-        may_train = torch.is_grad_enabled() or (self.on_forward is not None and module.training)
-        if not may_train or not internals.is_real_forward():
+        if not self._may_train(module) or not internals.is_real_forward():
             thread.ignoring = True
             try:
                 compiled = entry is None or entry.compiled
@@ -147,6 +146,16 @@ class Observer:
             self._await_backward(order, forward, output)
         return output
 
+    def _may_train(self, module: nn.Module) -> bool:
+        if torch.is_grad_enabled():
+            return True
+        model = self._inventory.model()
+        if model is None or not model.training:
+            return False
+        # A loop with no backward pass, or a frozen backbone that is called under `no_grad`.
+        frozen = {not each.requires_grad for each in module.parameters()} == {True}
+        return (self.on_forward is not None and module is model) or (frozen and module is not model)
+
     def _begin(self, is_root: bool, training: bool) -> Forward:
         with self._recorder.notices.guard("list the model's layers"):
             if not self._layers_checked or not self.calls:
@@ -159,7 +168,8 @@ class Observer:
             self._flow = None if is_root else flow
         self._count += 1
         forward = Forward(self._meter, self._recorder.notices, flow, is_root)
-        forward.training = training
+        trains = any(each.tensor.requires_grad for each in self._inventory.weights)
+        forward.training, forward.batch = training and trains, self._backward.finished
         return forward
 
     def _is_compiled_around_ours(self, module: nn.Module) -> bool:
@@ -231,41 +241,39 @@ class Observer:
             (each._base is not None and each._base.grad_fn) or each.grad_fn
             for each in tensors_in(output)
             if each.grad_fn is not None
-        ]
-        if not nodes:
-            if torch.is_grad_enabled() and not forward.is_root:
-                self._frozen.append((order, forward))
-            return
-        # Only the graph holds these, so a pass that no backward reaches dies with its output.
-        waiting = [*self._frozen, (order, forward)]
-        self._frozen.clear()
-        for node in nodes:
-            node.register_prehook(partial(self._reached, waiting, self._backward.finished))
+        ] or list(filter(None, forward.latest_nodes))
+        forward.latest_nodes.clear()
+        if nodes:
+            # Only the graph holds these, so a pass that no backward reaches dies with its output.
+            waiting = dict([*self._frozen, (order, forward)])
+            self._frozen.clear()
+            for node in nodes:
+                node.register_prehook(partial(self._reached, waiting))
+        elif not forward.is_root:
+            self._frozen.append((order, forward))
 
     @internals.never_compiled
-    def _reached(self, waiting: list[tuple[int, Forward]], batch: int, gradients: object) -> None:
+    def _reached(self, waiting: dict[int, Forward], gradients: object) -> None:
         with self._recorder.notices.guard("follow a backward pass"):
             if self._backward.gradients_were_reset():
                 self.on_discard(self.take())
-            self._keep(waiting, batch)
-            waiting.clear()
+            self._keep(waiting)
             self._backward.await_end()
 
-    def _keep(self, forwards: list[tuple[int, Forward]], batch: int) -> None:
-        self._kept.update((order, (batch, forward)) for order, forward in forwards)
+    def _keep(self, forwards: dict[int, Forward]) -> None:
+        self._kept.update(forwards)
         while len(self._kept) > _MOST_KEPT:
             del self._kept[next(iter(self._kept))]
 
 
-def _number(kept: list[tuple[int, Forward]]) -> Activations:
+def _number(kept: list[Forward]) -> Activations:
     """Number each layer's outputs within a pass: a call of the root, or all up to a backward."""
     activations: Activations = {}
     counts: dict[str, int] = {}
-    previous = None
-    for batch, forward in kept:
-        if forward.is_root or batch != previous:
-            counts = {}
-        previous = batch
+    batch = None
+    for forward in kept:
+        if forward.is_root or forward.batch != batch:
+            counts, batch = {}, forward.batch
         for name, readings in forward.readings.items():
             for reading in readings:
                 counts[name] = number = counts.get(name, -1) + 1

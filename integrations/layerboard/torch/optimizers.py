@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from layerboard.notices import Notices
 from layerboard.torch import internals
 from layerboard.torch.inventory import Inventory
 from torch.optim import Optimizer
@@ -26,8 +27,9 @@ def overflowed(optimizer: Optimizer) -> bool:
 class Optimizers:
     """The optimizers met so far, and whether each is this model's."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, notices: Notices) -> None:
         self._inventory = inventory
+        self._guard = notices.guard("list the model's layers")
         # With its number of parameter groups when it was judged, since one may be added.
         self._ours: weakref.WeakKeyDictionary[Optimizer, tuple[bool, int]] = (
             weakref.WeakKeyDictionary()
@@ -36,8 +38,9 @@ class Optimizers:
     def __contains__(self, optimizer: Optimizer) -> bool:
         ours, groups = self._ours.get(optimizer, (False, -1))
         if not ours and groups != len(optimizer.param_groups):
-            self._inventory.find_layers()
-            self._inventory.find_weights()
+            with self._guard:
+                self._inventory.find_layers()
+                self._inventory.find_weights()
             held = held_by(optimizer)
             ours = any(id(each.tensor) in held for each in self._inventory.weights)
             self._ours[optimizer] = ours, len(optimizer.param_groups)
@@ -48,12 +51,12 @@ class Optimizers:
 
 
 class Listener(Protocol):
-    def _wants(self, optimizer: Optimizer) -> bool:
+    def wants(self, optimizer: Optimizer) -> bool:
         """An optimizer is about to step. Returns whether to hear when its gradients are ready."""
 
-    def _before_update(self, optimizer: Optimizer) -> None: ...
+    def before_update(self, optimizer: Optimizer) -> None: ...
 
-    def _after_update(self, optimizer: Optimizer) -> None: ...
+    def after_update(self, optimizer: Optimizer) -> None: ...
 
 
 class _Nesting(threading.local):
@@ -89,13 +92,13 @@ def _before_step(
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     # A step that raised never counted down, so a depth is checked against the stack.
     _nesting.depth = max(internals.optimizer_depth(), 1) if _nesting.depth else 1
-    waiting = [each for each in _listeners if each._wants(optimizer)] if _nesting.depth == 1 else []
+    waiting = [each for each in _listeners if each.wants(optimizer)] if _nesting.depth == 1 else []
     if not waiting:
         return None
 
     def gradients_are_ready() -> None:
         while waiting:
-            waiting.pop(0)._before_update(optimizer)
+            waiting.pop(0).before_update(optimizer)
 
     # With a closure, the gradients are those of its first call.
     if callable(kwargs.get("closure")):
@@ -110,7 +113,7 @@ def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     _nesting.depth = max(_nesting.depth - 1, 0)
     if not _nesting.depth:
         for listener in _listeners:
-            listener._after_update(optimizer)
+            listener.after_update(optimizer)
 
 
 def _followed_by(closure: Callable[..., Any], action: Callable[[], None]) -> Callable[..., Any]:

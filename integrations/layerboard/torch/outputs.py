@@ -1,12 +1,14 @@
 """Finding the tensors in whatever a module takes or returns."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-_DEEPEST = 6
+_DEEPEST, _WIDEST = 6, 256
 
 
 def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
@@ -19,11 +21,14 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
             yield from tensors_in(part, depth + 1)
 
 
-def _parts(value: object) -> list[object] | tuple[object, ...]:
+def _parts(value: object) -> Sequence[object]:
+    if isinstance(value, list) and value and isinstance(value[0], int | float | str):
+        return ()  # plain data, of which there may be a great deal
     if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return value[:_WIDEST]
+    with contextlib.suppress(Exception):  # the user's own container, which may not like a visit
+        if isinstance(value, Mapping):
+            return list(islice(value.values(), _WIDEST))
+        if dataclasses.is_dataclass(value):
+            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return ()

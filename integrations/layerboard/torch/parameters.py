@@ -21,8 +21,6 @@ class ParameterReader:
 
     def __init__(self, sample: Sample, recorder: Recorder, meter: Meter, ranks: Ranks) -> None:
         self.sample = sample
-        # Readings of vectors of gradient norms, which together give the whole model's.
-        self.norms: list[Reading] = []
         self._kinds = recorder.options.kinds
         self._notices = recorder.notices
         self._meter = meter
@@ -56,8 +54,9 @@ class ParameterReader:
             store = partial(self.sample.gradients.__setitem__, name)
             self._waiting.append((shards.Shard(tensor, partial(shard_of, tensor)), store))
 
-    def read_norms(self, weights: Sequence[Weight], norms: dict[int, Tensor]) -> None:
-        """Add these weights' gradient norms. That of a shard is only this rank's share."""
+    def read_norms(self, weights: Sequence[Weight], norms: dict[int, Tensor]) -> list[Reading]:
+        """Readings of vectors of these norms. Those of shards join the list in `exchange`."""
+        readings: list[Reading] = []
         groups: dict[object, list[Any]] = defaultdict(list)
         for weight in weights:
             groups[shards.layout_of(weight.tensor)].append(weight.tensor)
@@ -66,9 +65,10 @@ class ParameterReader:
             vector = torch.stack(found) if found else None
             if shards.is_sharded(tensors[0]):
                 shard = shards.Shard(tensors[0], partial(_same, vector))
-                self._waiting.append((shard, self.norms.append))
+                self._waiting.append((shard, readings.append))
             elif vector is not None:
-                self.norms.append(self._meter.measure(vector))
+                readings.append(self._meter.measure(vector))
+        return readings
 
     def keep(self, weights: Sequence[Weight]) -> None:
         if "updates" in self._kinds:
@@ -78,9 +78,8 @@ class ParameterReader:
     def read_updates(self, weights: Sequence[Weight]) -> None:
         if "updates" not in self._kinds:
             return
-        kept = {
-            id(each.tensor): self._kept[each.name] for each in weights if each.name in self._kept
-        }
+        known = [each for each in weights if each.name in self._kept]
+        kept = {id(each.tensor): self._kept[each.name] for each in known}
 
         def measure(weight: Tensor) -> Reading:
             return self._meter.change(weight, kept[id(weight)])
@@ -95,7 +94,7 @@ class ParameterReader:
             reading.sampled_from = size if reading["count"] < size else 0
             self.sample.updates[weight.name] = reading
 
-        self._fill(self.sample.updates, [w for w in weights if w.name in self._kept], measure)
+        self._fill(self.sample.updates, known, measure)
         for weight in _distributed(weights):
             shard = shards.Shard(weight.tensor, partial(shard_of, weight.tensor))
             self._waiting.append((shard, partial(store, weight)))
@@ -117,6 +116,11 @@ class ParameterReader:
                 store(reading)
         if error:
             self._notices.fail("measure a shard", error)
+
+    def collect(self, with_other_ranks: bool = True) -> None:
+        if with_other_ranks:
+            self.exchange()
+        self._meter.collect()
 
     def _fill(
         self,

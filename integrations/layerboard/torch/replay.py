@@ -3,13 +3,18 @@
 import contextlib
 import copy
 import random
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import torch
+from layerboard.torch.outputs import tensors_in
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_WRITES = re.compile(r".*[^_]_|__(i(add|sub|mul|truediv|div)|setitem)__")
 
 
 def copied(value: Any, memo: dict[int, Tensor] | None = None) -> Any:
@@ -43,12 +48,35 @@ def rehearsal(module: nn.Module) -> Iterator[None]:
         # Autocast would cache casts made without gradients, and hand them to the real pass.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        if frozen := [each for each in module.parameters() if not each.requires_grad]:
+            _undo_writes(frozen, stack)
         memo: dict[int, Tensor] = {}
         for each in module.modules():
             state = vars(each)
             stack.callback(_restore, state, dict(state))
             state.update({name: copied(value, memo) for name, value in state.items()})
         yield
+
+
+def _undo_writes(parameters: list[nn.Parameter], stack: contextlib.ExitStack) -> None:
+    """A forward pass may update frozen weights, as in a momentum encoder. Copy only if it does."""
+    for each in parameters:
+        stack.callback(setattr, each, "data", each.data)
+    unwritten = {each.untyped_storage().data_ptr(): each.data for each in parameters}
+    stack.push(undo := contextlib.ExitStack())
+
+    class CopyOnWrite(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+        ) -> Any:
+            if _WRITES.fullmatch(getattr(func, "__name__", "")):
+                for target in tensors_in(args[:1]):
+                    address = target.layout is torch.strided and target.untyped_storage().data_ptr()
+                    if (weight := unwritten.pop(address, None)) is not None:
+                        undo.callback(weight.copy_, weight.clone())
+            return func(*args, **(kwargs or {}))
+
+    stack.enter_context(CopyOnWrite())
 
 
 def _fork_random_streams(module: nn.Module, stack: contextlib.ExitStack) -> None:

@@ -114,12 +114,11 @@ class Watcher:
                 f"log({{'train/loss': loss}}), not a bare {type(scalars).__name__}"
             )
         values = as_scalars({**scalars, **named} if scalars else named)
-        clock, capture = self._clock, self._capture
-        # Steps that a loss scaler skips repeat a step number, through no fault of the user's.
+        clock = self._clock
         may_repeat = False
-        if step is None and clock and capture:
-            self._last_update = max(clock.step - 1, clock.start)
-            may_repeat = capture.saw_scaler or clock.step == clock.start
+        if step is None and clock:
+            self._last_update = max(clock.updates_made() - 1, clock.start)
+            may_repeat = clock.may_repeat()
         at = self._last_update if step is None else as_step(step, "step")
         self._recorder.scalars(at, values, quiet=may_repeat)
         if clock:
@@ -169,8 +168,8 @@ class Watcher:
         self._on_death.detach()
         _watchers.pop(self._model_id, None)
         clock.stop()
-        self._last_update = max(clock.step - 1, clock.start)
-        capture.write_final_weights(clock.step, with_other_ranks=not alone)
+        self._last_update = max(clock.updates_made() - 1, clock.start)
+        capture.write_final_weights(clock.updates_made(), with_other_ranks=not alone)
         # The collector may have called us on the very thread that a flush would wait for.
         if alone and threading.current_thread() is not self._thread:
             return
