@@ -61,6 +61,7 @@ class Tab:
               if (other.value) other.onchange((other.value = ""));
               if (!folded.checked) folded.click();
               document.querySelector(".segments button").click();
+              document.querySelector(".details").scrollTop = 0;
             }"""
         )
 
@@ -101,6 +102,13 @@ class Tab:
     def click_cell(self, row, column):
         self.page.mouse.click(*self.point_at(row, column))
         return self.settle()
+
+    def scroll_to_tensor(self, number):
+        """A tensor is drawn only once it is in view."""
+        figure = self.find(".tensor").nth(number)
+        figure.scroll_into_view_if_needed()
+        self.frame.evaluate("new Promise(requestAnimationFrame)")  # scroll events come before it
+        expect(figure.locator(".histogram .point").first).to_be_attached()
 
     def traces(self, selector, number=0):
         """What a chart was given to draw."""

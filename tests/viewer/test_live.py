@@ -10,6 +10,11 @@ from tests.viewer.training import Training, poison, shallow
 HELD_TIMER = "if (window !== top) window.setInterval = (tick) => (window.tick = tick);"
 
 
+def poll_until(tab, selector, text):
+    shown = "([where, text]) => (tick(), document.querySelector(where).textContent.includes(text))"
+    tab.frame.wait_for_function(shown, arg=[selector, text], polling=200)
+
+
 def test_the_tab_follows_a_live_run(browser, tmp_path):
     logs = tmp_path / "logs"
     with tensorboard(f"--logdir_spec=mine:{logs}", "--path_prefix=/some/where") as server:
@@ -31,13 +36,11 @@ def test_the_tab_follows_a_live_run(browser, tmp_path):
         # Until the user chooses a step, the page stays on the latest.
         tab.click(".label", "dense4")
         training.until(16)
-        tab.frame.evaluate("tick()")
-        expect(tab.find(".stepper output")).to_have_text("step 16")
+        poll_until(tab, ".stepper output", "step 16")
 
         tab.settle().click_cell(3, 2)
         training.until(32)
-        tab.frame.evaluate("tick()")
-        expect(tab.find(".finding")).to_contain_text("NaN or infinity in dense2 at step 32")
+        poll_until(tab, ".findings", "NaN or infinity in dense2 at step 32")
         assert tab.settle().map().shape == (5, 7)
         assert tab.choice == ("Gradient size", "dense4", "step 2")
         training.watcher.close()
@@ -45,7 +48,6 @@ def test_the_tab_follows_a_live_run(browser, tmp_path):
         tab.errors[:] = [each for each in tab.errors if "/font-roboto/" not in each]
         tab.check_console()
 
-    tab.frame.evaluate("tick()")
-    expect(tab.find(".trouble")).to_contain_text("TensorBoard is not answering")
+    poll_until(tab, ".trouble", "TensorBoard is not answering")
     assert tab.map().shape == (5, 7)
     tab.close()

@@ -27,6 +27,7 @@ def test_the_report_has_the_views_of_the_tab(browser, report, tab):
 
     for each in (offline, tab):
         each.open("dead").compare("healthy").measure("Update ratio").click_cell(1, 6)
+        each.scroll_to_tensor(0)
     assert offline.choice == tab.choice == ("Update ratio", "dense2", "step 32")
     assert offline.texts(".findings") == tab.texts(".findings")
     for number in (0, 1):
@@ -76,7 +77,7 @@ def test_a_notebook_shows_the_findings_and_the_map(browser, logs, tmp_path):
     tab.enter_frame()
 
     assert tab.texts(".finding code") == [HOSTILE]
-    assert tab.measure("Activation size").map().shape == (9, 5)
+    assert tab.measure("Activation size").map().shape == (9, 10)
     assert tab.find(".details").count() == 0
     assert "<b>markup" in tab.page.locator("p").inner_text()
     tab.check_console()

@@ -96,6 +96,12 @@ def test_a_broken_run_opens_on_its_finding_and_a_click_leads_back_there(tab, log
     assert (tab.map()[2] >= 30 / 32).all()
 
 
+def test_a_layer_with_no_gradient_still_has_a_row_for_its_finding(tab):
+    assert tab.open("cut-off").choice[:2] == ("Gradient size", "dense1")
+    assert tab.labels == DENSE
+    assert np.isnan(tab.map()).all(axis=1).tolist() == [True, False, False, False, False]
+
+
 def test_vanishing_gradients_are_a_slope_in_the_depth_profile(tab, logs):
     profile = tab.open("vanishing").click_cell(0, 5).traces(".profile")[0]
     run = layerboard.read(logs / "vanishing")
@@ -120,11 +126,11 @@ def test_a_layer_shows_its_kind_shapes_curves_and_distributions(tab, logs):
         *(f"{name}/{kind}" for kind in ("gradients", "updates") for name in ("weights", "biases")),
     ]
 
-    tab.find(".tensor").last.scroll_into_view_if_needed()
-    expect(tab.find(".tensor").last.locator(".histogram .point").first).to_be_attached()
+    tab.scroll_to_tensor(len(tensors) - 1)
     stored = layerboard.read(logs / "healthy").stats["output/biases/updates"]
     whole_range = [y for y in tab.traces(".bands", len(tensors) - 1)[0]["y"] if y is not None]
     np.testing.assert_allclose(whole_range, [*stored.max, *stored.min[::-1]], rtol=1e-5)
+    tab.scroll_to_tensor(0)
     weights = layerboard.read(logs / "healthy").histograms["output/weights"]
     buckets = weights.buckets[STEPS.index(64)]
     middles = buckets[buckets[:, 2] > 0, :2].mean(axis=1)
@@ -146,6 +152,7 @@ def test_one_exploding_step_does_not_flatten_the_others(tab, logs):
     assert tab.choice[1:] == ("dense2", "step 77")
     assert stored.max[77] > 1e6 * usual
 
+    tab.scroll_to_tensor(2)
     assert usual < tab.range(".bands", "y", 2)[1] < 2 * usual
     marked = [each["x"] for each in tab.traces(".bands", 2) if each["mode"] == "markers"]
     assert marked == [[77], [77]]
@@ -172,6 +179,7 @@ def test_nan_is_hatched_and_named(tab):
 
     tab.point_at(row, column)
     expect(tab.find(".tooltip")).to_contain_text("NaN or ∞ at step 16")
+    tab.scroll_to_tensor(0)
     assert tab.texts(".tensor strong")[0] == "1 NaN"
 
 

@@ -10,6 +10,11 @@ import torch
 from torch import nn
 
 import layerboard
+from layerboard.events.table import Facts
+from layerboard.recorder.options import Options
+from layerboard.recorder.recorder import Recorder
+from layerboard.recorder.sample import Sample
+from layerboard.stats import host
 from layerboard.torch import watch
 from layerboard.viewer import wire
 from layerboard.viewer.following import FollowedRun
@@ -118,6 +123,24 @@ def test_a_loss_scalers_overflow_is_not_shown_as_a_fault(tmp_path):
     for name in ("gradients", "updates"):
         assert np.inf not in measure(tmp_path, name)["output"].values()
     assert not any(measure(tmp_path, "non-finite")["output"].values())
+
+
+def test_a_second_fit_shares_a_column_with_the_end_of_the_first(tmp_path):
+    recorder = Recorder(Options.parse({"logdir": tmp_path, "every": 1, "strict": True}), "numpy")
+    recorder.start(0)
+    for step, final in ((0, False), (1, True), (1, False)):
+        reading = {("undescribed", "weight"): host.measure(np.full(6, step + 1.0))}
+        sample = Sample(
+            step, Facts(final=final), weights=reading, gradients={} if final else reading
+        )
+        recorder.commit(sample)
+    recorder.finish()
+
+    views = FollowedRun(str(tmp_path)).views()
+    assert views.measure("weights")["steps"].tolist() == [0, 1]
+    for tensor in views.details(["undescribed"], [], 100)["undescribed"]["tensors"]:
+        assert tensor["counts"].sum(axis=1).tolist() == [6, 6]
+    assert measure(tmp_path, "gradients") == {"undescribed": pytest.approx({0: 1, 1: 2})}
 
 
 def test_few_histograms_still_include_the_ends_the_findings_and_the_widest_step(logs):

@@ -52,6 +52,13 @@ def residual(blocks=33):
     return nn.Sequential(OrderedDict(parts))
 
 
+def cut_off():
+    """The loss does not depend on the first layer."""
+    model = shallow()
+    model.relu1.register_forward_hook(lambda module, inputs, output: output.detach())
+    return model
+
+
 def sigmoids(depth=12):
     torch.manual_seed(0)
     layers = OrderedDict()
@@ -119,8 +126,9 @@ def jolt(layer, step, factor=1e8):
 def train_all(logs):
     train(shallow(), logs / "healthy", 300)
     train(shallow(dead=True), logs / "dead", 200)
+    train(cut_off(), logs / "cut-off", 200)
     train(sigmoids(), logs / "vanishing", 100)
-    train(shallow(third=HOSTILE, dead=True), logs / "<b>markup", 8)
+    train(shallow(third=HOSTILE, dead=True), logs / "<b>markup", 200)
     train(shallow(), logs / "weights-only", 4, kinds=["weights"])
 
     deep = residual()

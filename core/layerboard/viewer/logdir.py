@@ -13,8 +13,8 @@ from layerboard.viewer.following import FollowedRun
 
 _MOST_IN_MEMORY = 6
 _MOST_TRIED, _BYTES_TRIED = 50, 1 << 18
-# Listing a large tree is slow, so it may take no more than this share of the time.
-_LISTING_SHARE = 0.05
+# A listing that takes this long is kept, for so many times as long as it took.
+_SLOW_SECONDS, _TIMES_KEPT = 2, 20
 
 
 class Logdir:
@@ -31,7 +31,8 @@ class Logdir:
         with self._lock:
             if (began := time.monotonic()) >= self._listed_until:
                 self._folders = self._list()
-                self._listed_until = began + (time.monotonic() - began) / _LISTING_SHARE
+                if (took := time.monotonic() - began) > _SLOW_SECONDS:
+                    self._listed_until = began + _TIMES_KEPT * took
             return self._folders
 
     def run(self, name: str) -> FollowedRun | None:

@@ -24,7 +24,7 @@ from layerboard.viewer.measures import MEASURES
 from layerboard.viewer.views import Payload, catalogue
 
 # A long run is diagnosed over several requests, so that its map is drawn first.
-_DIAGNOSIS_SECONDS = 0.3
+_DIAGNOSIS_SECONDS = 0.2
 # How many histograms a click on a layer may read: a sample's are stored together.
 _MOST_HISTOGRAMS = 300_000
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
@@ -60,8 +60,8 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
         """Have the likeliest run ready for the first visit, which will report any failure."""
         with contextlib.suppress(Exception):
             if (name := self._logdir.newest_of_ours()) and (run := self._logdir.run(name)):
-                run.views()
                 _gzipped_plotly()
+                run.views().measure("gradients")
 
     def _catalogue(self, request: Request) -> Payload:
         runs = list(self._logdir.folders())

@@ -1,7 +1,8 @@
 """The three questions that the page asks about a run: its overview, one measure, and one layer."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from layerboard.events.table import Table
 from layerboard.layers import Layer
 from layerboard.viewer.distributions import tensors_by_layer, widest_steps
 from layerboard.viewer.loss import Loss, thinned
-from layerboard.viewer.measures import MEASURES, measure_map
+from layerboard.viewer.measures import MEASURES, Map, measure_map
 
 Payload = dict[str, Any]
 
@@ -29,7 +30,7 @@ _MEASURE_OF_RULE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Views:
     """A run as it stood at one moment."""
 
@@ -38,6 +39,7 @@ class Views:
     loss: Loss | None
     damage: Sequence[str]
     histograms_at: Callable[[int], Iterable[Batch]] = lambda step: ()
+    _maps: dict[str, Map] = field(default_factory=dict, init=False)
 
     @cached_property
     def tables(self) -> list[Table]:
@@ -70,7 +72,9 @@ class Views:
         }
 
     def measure(self, name: str) -> Payload:
-        return measure_map(MEASURES[name], self.layers, self.tables)._asdict()
+        if name not in self._maps:
+            self._maps[name] = measure_map(MEASURES[name], self.layers, self.tables)
+        return self._maps[name]._asdict()
 
     def details(
         self, names: Collection[str], findings: Sequence[Finding], most_histograms: int
@@ -107,7 +111,10 @@ class Views:
         last = len(self.tables) - 1
         # The last table may hold only the final weights, so the one before it counts as an end too.
         chosen = {*np.linspace(0, last, count).round().astype(int).tolist(), last - 1}
-        return [t for at, t in enumerate(self.tables) if at in chosen or t.step in notable]
+        # A NaN in the loss is sampled at the step after its own.
+        steps = [table.step for table in self.tables]
+        chosen |= {bisect_left(steps, step) for step in notable}
+        return [table for at, table in enumerate(self.tables) if at in chosen]
 
     def _finding(self, finding: Finding) -> Payload:
         shown = ("rule", "severity", "layer", "step", "cleared_step", "message", "advice")

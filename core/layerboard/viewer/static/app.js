@@ -37,6 +37,7 @@ export function start({ ask, plotly, compact = false }) {
   let [drawings, reloads, hasLoaded] = [0, 0, false];
 
   toolbar.node.hidden = true;
+  page.classList.toggle("compact", compact);
   document.body.append(page);
   new ResizeObserver(() => main.offsetWidth > 0 && draw()).observe(board.node);
   draw();

@@ -84,7 +84,8 @@ export function createBoard(actions) {
 
   async function draw(view) {
     const { runs, measure, filter, folded, toggled, types, theme } = view;
-    const sick = runs.flatMap((run) => run.overview.findings.map((finding) => finding.layer));
+    const findings = runs.flatMap((run) => run.overview.findings);
+    const sick = findings.map((finding) => [finding.layer, finding.measure === measure.key]);
     const maps = runs.map((run) => run.map);
     const layout = layoutOf(filter, folded, toggled, JSON.stringify(sick), types, ...maps);
     describe(view, layout);
@@ -107,11 +108,16 @@ export function createBoard(actions) {
   return { node: element("section.card.map", {}, header, board, blank), draw };
 }
 
+/** `sick` is JSON: each finding's layer, and whether this is the measure that shows it. */
 function arrange(filter, folded, toggled, sick, types, ...maps) {
-  const all = merged(maps.map((map) => map.layers));
+  const measured = merged(maps.map((map) => map.layers));
+  // A layer may be sick for having no gradient at all, and still needs a row to be seen in.
+  const shownHere = JSON.parse(sick).flatMap(([layer, isShown]) => (isShown ? [layer] : []));
+  const wanted = new Set([...measured, ...shownHere]);
+  const all = merged([measured, [...types.keys()].filter((name) => wanted.has(name))]);
   const matches = matcher(filter);
   const names = all.filter((name) => matches(name, types.get(name) ?? ""));
-  const pinned = new Set(JSON.parse(sick));
+  const pinned = new Set(JSON.parse(sick).map(([layer]) => layer));
   const { rows, opened } = folded ? fold(names, { toggled, pinned }) : unfolded(names);
   const rowOf = new Map(rows.flatMap(({ layers }, row) => layers.map((name) => [name, row])));
   return { names, total: all.length, rows, opened, rowOf };

@@ -1,5 +1,7 @@
 // Numbers as words. In a measure, NaN stands for "not measured" and Infinity for "not finite".
 
+const WHOLE = new Intl.NumberFormat("en-US");
+
 export function number(value, digits = 3, plain = isPlain(value)) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "∞" : "−∞";
   const rounded = Number(value.toPrecision(digits));
@@ -16,7 +18,7 @@ export function alike(values, digits) {
 }
 
 export function whole(value) {
-  return value.toLocaleString("en-US");
+  return WHOLE.format(value);
 }
 
 export function counted(count, noun) {

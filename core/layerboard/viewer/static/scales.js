@@ -123,20 +123,21 @@ function body(sorted, widestGap, farthest) {
 function extremes(arrays) {
   let [least, most] = [Infinity, 0];
   for (const values of arrays) {
-    for (const value of values) {
-      if (value > 0 && value < least) least = value;
-      if (value > most && value < Infinity) most = value;
+    for (let at = 0; at < values.length; at++) {
+      if (values[at] > 0 && values[at] < least) least = values[at];
+      if (values[at] > most && values[at] < Infinity) most = values[at];
     }
   }
   return [least, most];
 }
 
+/** Of the positive and finite values, or of an even spread of about `most` from each array. */
 function sortedLogs(arrays, most = Infinity) {
-  const positive = arrays.map((values) => values.filter((value) => value > 0 && value < Infinity));
   const logs = [];
-  for (const values of positive) {
-    const stride = Math.max(values.length / most, 1);
+  for (const values of arrays) {
+    // The odd fraction keeps the stride from falling in step with the rows of a map.
+    const stride = Math.max((0.987 * values.length) / most, 1);
     for (let at = 0; at < values.length; at += stride) logs.push(Math.log10(values[at | 0]));
   }
-  return Float64Array.from(logs).sort();
+  return Float64Array.from(logs).filter(Number.isFinite).sort();
 }
