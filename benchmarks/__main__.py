@@ -18,6 +18,7 @@ PARTS = {
 }
 ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).parents[1]),
+    "PYTHONDONTWRITEBYTECODE": "",
     "OMP_NUM_THREADS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",
     "TF_NUM_INTEROP_THREADS": "1",

@@ -48,11 +48,11 @@ def imports():
         return float(subprocess.check_output([sys.executable, "-c", timed]))
 
     needed = "import numpy; from google.protobuf import descriptor_pb2, message_factory"
-    floor, ours = np.min(
-        [(seconds(needed), seconds("import layerboard")) for _ in range(15)], axis=0
-    )
-    figure = f"{ours * 1e3:.0f} ms, {ours / floor:.2f}x NumPy and protobuf"
-    report("import layerboard", figure, "1.5x", ours / floor <= 1.5)
+    statements = (needed, "import layerboard", "from layerboard import Writer")
+    floor, *ours = np.min([[seconds(each) for each in statements] for _ in range(15)], axis=0)
+    for statement, taken in zip(statements[1:], ours, strict=True):
+        figure = f"{taken * 1e3:.0f} ms, {taken / floor:.2f}x NumPy and protobuf"
+        report(statement, figure, "1.5x", taken / floor <= 1.5)
 
 
 def write_and_read(layers=100, values=4096, steps=20):

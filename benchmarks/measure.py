@@ -55,36 +55,36 @@ def sample_cost(steps):
     return float(np.median(plain)), float(np.median(added))
 
 
+def idle_cost(time_steps):
+    """What a step that is not sampled adds, on a model so small that microseconds show."""
+
+    def step(options):
+        return np.quantile(time_steps("tiny", 400, options)[_WARM_UP:], 0.1)
+
+    plain, watched = np.min([(step(None), step({"every": 10**6})) for _ in range(7)], axis=0)
+    figure = f"{(watched - plain) * 1e6:+.0f} µs on {plain * 1e6:.0f} µs"
+    report("tiny: a step that is not sampled", figure)
+    return max(watched - plain, 0.0)
+
+
 def report_adapter(time_steps, limit, steps=(41, 41, 101)):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched."""
-    plain, watched = [], []
-    for _ in range(5):
-        plain.append(np.median(time_steps("tiny", 400, None)[_WARM_UP:]))
-        watched.append(np.median(time_steps("tiny", 400, {"every": 10**6})[_WARM_UP:]))
-    idle = max(min(watched) - min(plain), 0.0)
-    noise = max(plain) - min(plain)
-    report(
-        "a step that is not sampled, tiny model",
-        f"+{idle * 1e6:.1f} µs on {min(plain) * 1e6:.0f} µs",
-    )
-
+    idle = idle_cost(time_steps)
     samples = 1 + sum(step in Schedule(None, 0) for step in range(RUN_STEPS))
     costs = {}
     for model, count in zip(MODELS, steps, strict=True):
-        start = time_steps(model, _WARM_UP, None).sum()
+        unwatched = time_steps(model, 3 * _WARM_UP, None)
         times = time_steps(model, count, {"every": 2})
         step, added = costs[model] = sample_cost(times)
-        once = times[:_WARM_UP].sum() - start - added * _WARM_UP / 2
-        report(
-            f"{model}: a sample",
-            f"+{added * 1e3:.2f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s",
-        )
+        once = times[:_WARM_UP].sum() - unwatched[:_WARM_UP].sum() - added * _WARM_UP / 2
+        figure = f"+{added * 1e3:.1f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s"
+        report(f"{model}: a sample", figure)
+        noise = unwatched[_WARM_UP:].std()
+        figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
+        report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)
         share = (samples * added + RUN_STEPS * idle) / (RUN_STEPS * step)
         target = (f"< {limit:.0%}", share < limit) if model != "deep" else ()
         report(f"{model}: {RUN_STEPS} steps at the default schedule", f"+{share:.2%}", *target)
-    fastest = min(step for step, _ in costs.values())
-    figure = f"{idle / fastest:.2%} of the fastest; tiny runs differ by {noise * 1e6:.1f} µs"
-    report("a step that is not sampled", figure, "within noise", idle <= noise)
     return costs
 
 
