@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import layerboard
+from layerboard import LayerboardWarning
 from tests.keras import models
 from tests.keras.harness import Comparison, board, facts_of, fit, normal, tags_of
 from tests.support.checks import assert_logged
@@ -101,14 +102,39 @@ def test_a_gan_with_its_own_step_and_two_optimizers():
     assert run.clipping == "after"
 
 
-def test_a_layer_that_assigns_its_kernel_is_undone_after_a_replay():
+def test_a_step_that_calls_no_optimizer_says_that_gradients_are_missing():
+    class Idle(Gan):
+        def train_step(self, *arguments):
+            logs = {"loss": keras.ops.mean(arguments[-1][0])}
+            return (logs, arguments[0]) if BACKEND == "jax" else logs
+
+    with pytest.warns(LayerboardWarning, match="no gradients were seen"):
+        fit(Idle(), normal(BATCH, 4), normal(BATCH, 3), [board()])
+    assert layerboard.read("run").scalars["loss"].values == pytest.approx(normal(BATCH, 4).mean())
+
+
+def test_a_weight_that_the_forward_pass_assigns_is_restored_after_a_replay():
+    class Shrinking(keras.layers.Dense):
+        def call(self, x):
+            self.bias.assign(self.bias / 2 + 1)
+            return super().call(x)
+
     def build():
-        wrapped = keras.layers.SpectralNormalization(keras.layers.Dense(3, name="dense"), name="sn")
-        model = keras.Sequential([keras.Input((4,)), wrapped])
+        model = keras.Sequential([keras.Input((4,)), Shrinking(3, name="dense")])
         model.compile("sgd", "mse", jit_compile=BACKEND != "tensorflow")
         return model
 
-    run = Comparison(keras, build, normal(ROWS, 4), normal(ROWS, 3)).run
+    run = Comparison(keras, build, normal(BATCH, 4), normal(BATCH, 3)).run
+    assert run.stats["dense/biases"].norm[0] == 0
+    assert run.stats["dense/activations"].replayed.all()
+
+
+def test_a_wrapper_shows_as_a_whole_and_without_its_running_state():
+    wrapper = keras.layers.SpectralNormalization(keras.layers.Dense(3, name="dense"), name="sn")
+    model = keras.Sequential([keras.Input((4,)), wrapper])
+    model.compile("sgd", "mse")
+    fit(model, normal(BATCH, 4), normal(BATCH, 3), [board()])
+    run = layerboard.read("run")
     assert tags_of(run, "weights") == {"sn.dense/weights", "sn.dense/biases"}
     assert tags_of(run, "activations") == {"sn/activations"}
 

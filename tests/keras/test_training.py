@@ -143,6 +143,23 @@ def test_a_missing_private_name_costs_one_warning_and_only_what_needs_it():
         assert_logged(run, tag, 1, expected[tag], 1e-4)
 
 
+def test_a_keras_without_a_train_function_still_gives_epochs_and_final_weights():
+    class Moved(keras.Sequential):
+        """As if Keras kept the function somewhere else."""
+
+        train_function = property(
+            lambda self: vars(self).get("moved"), lambda self, new: vars(self).update(moved=new)
+        )
+
+    model = Moved([keras.Input((4,)), keras.layers.Dense(3, name="dense")])
+    model.compile("sgd", "mse")
+    with pytest.warns(LayerboardWarning, match="no train_function|no training step"):
+        fit(model, *batches(PLAIN, 2), [board()])
+    run = layerboard.read("run")
+    assert list(run.scalars["epoch/loss"].steps) == [1]
+    assert_logged(run, "dense/weights", 2, model.get_weights()[0])
+
+
 def test_two_boards_each_see_the_whole_step():
     callbacks = [board(logdir="one"), board(logdir="other", every=2)]
     fit(network(keras, PLAIN), *batches(PLAIN, 3), callbacks)

@@ -210,7 +210,7 @@ class Capture:
     def _note_gradients(self, optimizer: Any, state: Any, gradients: Any, variables: Any) -> None:
         subject = self._subject
         if variables is None:
-            variables = subject.private.variables_of(optimizer)
+            variables = subject.private.variables_of(unwrapped(optimizer))
         if any(id(each) not in subject.structure.weights for each in variables):
             subject.structure.scan()
         if not (subject.is_keras_2 or optimizer.built):

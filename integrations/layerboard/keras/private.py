@@ -47,8 +47,8 @@ class Private:
         return self._get(optimizer, "_trainable_variables", "gradients") or ()
 
     def accumulator(self, optimizer: Any, variable: Any) -> Any:
-        sums = self._get(optimizer, "_accumulated_gradients", "accumulated gradients")
-        index = sums and self._get(optimizer, "_get_variable_index", "accumulated gradients")
+        sums = self._get(optimizer, "_accumulated_gradients", "gradients")
+        index = sums and self._get(optimizer, "_get_variable_index", "gradients")
         return sums[index(variable)] if index else None
 
     def learning_rate_of_keras_2(self, optimizer: Any) -> Any:
@@ -115,7 +115,7 @@ class Private:
             self._notices.warn(
                 f"{type(owner).__name__} has no {name} in this release of its framework, so "
                 f"{lost} cannot be logged. The rest is. A newer layerboard may know this release.",
-                key=name,
+                key=lost,
             )
             return None
 

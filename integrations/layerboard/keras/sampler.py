@@ -71,6 +71,14 @@ class Sampler:
             for key, readings in seen.activations.items():
                 self._sample.activations.setdefault((key.layer, key.number), []).extend(readings)
             self._gradients = seen.gradients
+        trains = any(each.trainable for each in self._subject.structure.weights.values())
+        if trains and "gradients" in self._subject.kinds and not seen.gradients:
+            self._subject.notices.warn(
+                "no gradients were seen in a step. They are read where `train_step` calls a Keras "
+                "optimizer that is an attribute of the model, outside any compiled branch or loop. "
+                "To silence this, leave gradients out of `kinds`.",
+                key="gradients",
+            )
 
     def end(self, replayed: bool = False) -> Sample | None:
         """Call after the update, and `commit` the sample."""

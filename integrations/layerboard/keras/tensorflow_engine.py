@@ -49,10 +49,12 @@ class TensorFlowEngine(Engine):
         batches = list(itertools.islice(iterator, self.span()))
         if not batches:
             return batches, arguments
-        if isinstance(iterator, tf.data.Iterator):
-            return batches, (iter(_dataset_of(batches, iterator.element_spec)),)
-        if isinstance(iterator, tf.distribute.DistributedIterator):
-            return batches, (self._distributed_like(iterator, batches),)
+        # Keras runs a plain iterator through other code, which may draw other random numbers.
+        with self._subject.notices.guard("hand a batch back to Keras as it came"):
+            if isinstance(iterator, tf.data.Iterator):
+                return batches, (iter(_dataset_of(batches, iterator.element_spec)),)
+            if isinstance(iterator, tf.distribute.DistributedIterator):
+                return batches, (self._distributed_like(iterator, batches),)
         return batches, (iter(batches),)
 
     def build(self, batch: Any, arguments: Arguments) -> None:
