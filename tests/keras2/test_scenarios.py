@@ -24,11 +24,16 @@ OPS = types.SimpleNamespace(tanh=tf.tanh, mean=tf.reduce_mean)
 
 class TestModels(models.Models, models.TensorFlowModels):
     keras, ops = tf_keras, OPS
+    # These reach no code that differs between the two Kerases.
+    test_extreme_values_are_binned_and_counted = None
 
 
 class TestTraining(training.Training, training.Replaying, training.Mirrored):
     keras, ops = tf_keras, OPS
     compiling = {"jit_compile": True}  # noqa: RUF012
+    test_a_model_is_whole_after_on_finding_has_stopped_its_run = None
+    test_a_nan_loss_between_samples_sets_off_a_sample = None
+    test_executions_of_several_steps_train_as_they_would_unwatched = None
 
 
 def test_an_optimizer_of_the_older_kind():

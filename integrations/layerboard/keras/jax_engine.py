@@ -168,7 +168,7 @@ class _Fetched:
 
     def __call__(self) -> Sequence[float]:
         if self._values is None:
-            self._values = self._array.tolist()
+            self._values = np.asarray(self._array).tolist()
         return self._values
 
 
