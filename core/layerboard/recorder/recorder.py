@@ -105,6 +105,7 @@ class Recorder:
         position = (sample.step, not sample.facts.final)
         if self._log is None or position <= self._reached:
             return
+        self._warn_of_unmatched_patterns()  # every layer has been met by now
         with self.notices.guard("record a sampled step"):
             table, measured = self._tabulator.table(sample)
             is_news = self._search.examine(table)
@@ -146,10 +147,13 @@ class Recorder:
         if self.writer is None:
             return
         self.writer.close()
-        for complaint in self.selection.complaints():
-            self.notices.warn(complaint)
+        self._warn_of_unmatched_patterns()
         if not self._captured:
             self.notices.warn(f"no training step was captured in {self.logdir}. {hint}".strip())
+
+    def _warn_of_unmatched_patterns(self) -> None:
+        for complaint in self.selection.complaints():
+            self.notices.warn(complaint)
 
     def _recall(self, step: int) -> None:
         """Judge the steps before a resume again, as a reader will. They had their warnings then."""

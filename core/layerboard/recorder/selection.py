@@ -24,12 +24,16 @@ class Selection:
         return not self._matches(self._exclude, name, classes) and included
 
     def complaints(self) -> list[str]:
+        """A message for each pattern that has matched nothing, the first time that it is asked."""
+        unmatched, self._unmatched = self._unmatched, {}
+        if not unmatched:
+            return []
         names = list(self._names)
         listed = ", ".join(names[:_MOST_LISTED]) + (" …" if len(names) > _MOST_LISTED else "")
         return [
             f"the pattern {getattr(pattern, '__name__', pattern)!r} matches no layer. "
             f"The layers are {listed}"
-            for pattern in self._unmatched
+            for pattern in unmatched
         ]
 
     def _matches(self, patterns: Sequence[Pattern], name: str, classes: Sequence[type]) -> bool:
