@@ -17,6 +17,7 @@ from benchmarks.zoo.torch_models import deep, filled, mlp
 from layerboard.diagnosis import engine
 from layerboard.diagnosis.engine import Diagnosis, diagnose
 from layerboard.events.history import History
+from layerboard.torch import watch
 from tests.diagnosis.helpers import digits_loss, kill, poisoned_at, revive, seeded, train
 
 
@@ -248,3 +249,26 @@ def test_any_numbers_at_all_give_findings_that_are_valid_json():
         json.dumps([asdict(each) for each in findings], allow_nan=False)
         seen |= {each.rule for each in findings}
     assert len(seen) > 5
+
+
+@pytest.mark.parametrize("option", ["include", "exclude"])
+def test_a_pattern_that_matches_no_layer_is_reported_at_the_first_sample(option):
+    model = seeded(mlp)
+    optimizer = torch.optim.Adam(model.parameters())
+    with watch(model, optimizer, logdir="run", strict=True, **{option: ["fc0", "typo"]}):
+        digits_loss(model, 0).backward()
+        with pytest.warns(layerboard.LayerboardWarning, match="'typo' matches no layer"):
+            optimizer.step()
+
+
+def test_a_brief_jolt_is_not_blamed_for_damage_that_comes_much_later():
+    model = filled(seeded(Towers), -50, "towers.0.fc0.bias")
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    at = {
+        1: lambda: optimizer.param_groups[0].update(lr=1e-3),
+        8: lambda: model.towers[1].fc0.bias.fill_(-50),
+    }
+    assert train(model, 12, optimizer, at=at, every=1).summary == [
+        ("dead-units", "towers.0.fc0", "warning"),
+        ("dead-units", "towers.1.fc0", "warning"),
+    ]

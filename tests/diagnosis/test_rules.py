@@ -286,3 +286,87 @@ def test_the_lowest_float16_is_a_mask():
 )
 def test_a_healthy_run_that_logs_a_part_is_silent(options):
     assert train(seeded(mlp), 101, **options).findings == []
+
+
+def test_the_gain_of_a_weight_normalization_is_no_matrix():
+    model = seeded(mlp, 64, 32, 10, norm=nn.BatchNorm1d)
+    nn.utils.parametrizations.weight_norm(model.fc0)
+    assert train(model, 9).findings == []
+
+
+@pytest.mark.parametrize("between", [nn.Identity, nn.Dropout, partial(nn.MaxPool1d, 2)])
+def test_dead_units_are_traced_through_layers_that_pass_them_on(between):
+    model = filled(seeded(mlp, 64, 64, 10, norm=lambda _: between()), -10, "fc0.bias")
+    model.head = nn.Linear(model.norm0(torch.zeros(1, 64)).shape[1], 10)
+    assert train(model, 5).summary == [("dead-units", "fc0", "warning")]
+
+
+def test_a_quiet_layer_that_dies_is_found_in_three_samples():
+    model = seeded(mlp)
+    model.fc1.bias.data[:] = -50
+    model.fc1.bias.data[:16] = 5
+    (finding,) = train(model, 12, at={8: kill(model.fc1)}, every=1).findings
+    assert (finding.rule, finding.step, finding.evidence["since_step"]) == ("dead-units", 10, 8)
+
+
+@pytest.mark.parametrize("is_damaging", [True, False])
+def test_one_large_step_counts_if_it_does_damage(is_damaging):
+    model = seeded(mlp)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+
+    def jolt():
+        optimizer.param_groups[0]["lr"] = 0.1
+
+    def settle():
+        optimizer.param_groups[0]["lr"] = 1e-3
+        if is_damaging:
+            model.fc1.bias.fill_(-50)
+
+    findings = train(model, 10, optimizer, at={3: jolt, 4: settle}, every=1).findings
+    found = [(each.rule, each.evidence["since_step"]) for each in findings]
+    assert found == [("updates-too-large", 3)] * is_damaging
+    assert all("dead-units" in each.evidence["consequences"] for each in findings)
+
+
+def test_large_first_steps_are_not_blamed_for_units_that_began_dead():
+    model = filled(seeded(mlp), -50, "fc1.bias")
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    calm = {1: lambda: optimizer.param_groups[0].update(lr=1e-3)}
+    assert train(model, 9, optimizer, at=calm).summary == [("dead-units", "fc1", "warning")]
+
+
+def test_growth_that_overflows_in_the_first_pass_comes_before_its_nan():
+    findings = train(seeded(deep, 30, std=10), 1).findings
+    assert [(each.rule, each.step) for each in findings] == [("exploding", 0), ("non-finite", 0)]
+
+
+def test_a_first_group_with_a_rate_of_zero_is_not_updated():
+    model = seeded(mlp)
+    others = [*model.fc0.parameters(), *model.head.parameters()]
+    optimizer = torch.optim.Adam([{"params": model.fc1.parameters(), "lr": 0}, {"params": others}])
+    assert train(model, 9, optimizer).summary == [("not-updated", "fc1", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "rule"),
+    [(torch.float32, 0, "no-gradient"), (torch.float16, 1e-8, "precision")],
+)
+def test_a_model_whose_every_gradient_is_zero(dtype, scale, rule):
+    def loss_of(model, step):
+        x, y = batch_at(step)
+        return F.cross_entropy(model(x.to(dtype)).float(), y) * scale
+
+    model = seeded(mlp).to(dtype)
+    outcome = train(model, 9, torch.optim.SGD(model.parameters(), 0.1), loss_of)
+    assert outcome.summary == [(rule, "head", "warning")]
+
+
+def test_random_biases_do_not_hide_constant_weights():
+    model = filled(seeded(mlp), 0.05, "fc0.weight", "fc1.weight", "head.weight")
+    outcome = train(model, 9, torch.optim.SGD(model.parameters(), 0.01))
+    assert outcome.summary == [("identical-units", "fc0", "warning")]
+
+
+def test_a_constant_last_layer_is_healthy():
+    model = filled(seeded(mlp), 0.05, "head.weight")
+    assert train(model, 9, torch.optim.SGD(model.parameters(), 0.01)).findings == []

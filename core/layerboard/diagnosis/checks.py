@@ -28,11 +28,13 @@ _STARVED = frozenset({"vanishing-gradients", "no-gradient", "updates-too-small",
 _STUCK = _STARVED | {"dead-units", "saturation", "identical-units"}
 _WRECKED = _STUCK | {"exploding", "updates-too-large"}
 
+INITIAL_GROWTH = Check("exploding", flow_rules.exploding_forward, _WRECKED, is_violent=True)
 # Of two symptoms that begin at the same step, the one listed first is taken for the cause.
 CHECKS = (
     Check("identical-units", unit_rules.identical_units, _STUCK | {"exploding"}, is_local=True),
+    Check("identical-units", unit_rules.constant_weights, _STUCK | {"exploding"}, is_local=True),
     Check("precision", precision_rules.near_overflow, _WRECKED, is_violent=True),
-    Check("exploding", flow_rules.exploding_forward, _WRECKED, is_violent=True),
+    INITIAL_GROWTH,
     Check("saturation", unit_rules.saturation, _WRECKED - {"dead-units"}, is_local=True),
     Check("exploding", flow_rules.exploding_backward, _WRECKED, is_violent=True),
     Check("updates-too-large", update_rules.updates_too_large, _WRECKED, is_violent=True),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layerboard.diagnosis.checks import CHECKS, Check
+from layerboard.diagnosis.checks import CHECKS, INITIAL_GROWTH, Check
 from layerboard.diagnosis.finding import Finding
 from layerboard.diagnosis.network import Network
 from layerboard.diagnosis.non_finite import is_broken, masks_in, non_finite
@@ -33,6 +33,8 @@ class _Streak:
     symptom: Symptom
     samples: Array
     since: Array
+    # The latest violent symptom that it followed, and the step of the sample after that one.
+    jolt: "tuple[_Streak, int] | None" = None
 
     @property
     def onset(self) -> int:
@@ -97,6 +99,7 @@ class Diagnosis:
                 streak.since = carried(streak.since, old.names, self._network.names)
                 if old.names != self._network.names:
                     streak.symptom = streak.symptom._replace(layers=streak.symptom.layers[:0])
+                    streak.jolt = None
         self._model = model
 
     def _is_sound(self, table: Table) -> bool:
@@ -112,8 +115,10 @@ class Diagnosis:
                 if case:
                     self._follow(case, table.step, is_well=True)
         else:
+            if self._past is None and found.evidence["phase"] == "forward":
+                self._judge_first_pass(Snapshot(self._network, table))
             # What was about to be reported is what led here, and will not be seen again.
-            self._report(self._past.latest.step if self._past else 0, at_once=True)
+            self._report(self._past.latest.step if self._past else table.step, at_once=True)
             self._cases.append(_Case(found, None, found.step))
         return found is None
 
@@ -131,21 +136,35 @@ class Diagnosis:
                 self._follow(case, now.step, not self._still_shows(case, case.check))
         self._report(now.step)
 
+    def _judge_first_pass(self, now: Snapshot) -> None:
+        """A first forward pass that overflows still shows the growth that led there."""
+        if symptom := INITIAL_GROWTH.judge(now, Past(now)):
+            self._streaks = {INITIAL_GROWTH: self._extended(INITIAL_GROWTH, symptom, now.step)}
+
     def _extended(self, check: Check, symptom: Symptom, step: int) -> _Streak:
         size, layers = len(self._network.names), symptom.layers
         samples, since = np.zeros(size, int), np.full(size, step)
         samples[layers] = 1
+        jolt = None
         if len(layers) and (before := self._streaks.get(check)):
             going_on = layers[before.samples[layers] > 0]
             samples[going_on] = before.samples[going_on] + 1
             since[going_on] = before.since[going_on]
-        return _Streak(check, symptom, samples, since)
+            jolt = before.jolt if len(going_on) else None
+        causes = [each for each in self._violent() if self._explains(each.check, check)]
+        if causes and not check.is_violent:
+            jolt = causes[0], step
+        return _Streak(check, symptom, samples, since, jolt)
+
+    def _violent(self) -> list[_Streak]:
+        streaks = self._streaks.values()
+        return [each for each in streaks if each.check.is_violent and len(each.symptom.layers)]
 
     def _report(self, step: int, at_once: bool = False) -> None:
         """Open a case for each symptom that has lasted, and that nothing else explains."""
         showing = [each for each in self._streaks.values() if len(each.symptom.layers)]
         if at_once:
-            showing = [each for each in showing if each.check.is_violent]
+            showing = self._violent()
         showing.sort(key=lambda each: np.inf if each.check.is_lack else each.onset)
         for at, streak in enumerate(showing):
             symptom, layers = streak.symptom, streak.symptom.layers
@@ -156,12 +175,23 @@ class Diagnosis:
             for cause in showing[:at]:
                 if self._explains(cause.check, streak.check):
                     left &= ~self._reach(cause.check, cause.symptom.layers[0])[layers]
+            if left.any() and (jolt := self._jolt_behind(streak, layers[left])):
+                self._open(jolt, 0, jolt.symptom.layers, step)
+                left = self._fold(streak, left)
             while left.any():
                 root = int(left.argmax())
                 is_last = self._count(streak.check.rule) + 1 >= MOST_PER_RULE
                 with_it = left & (is_last | self._reach(streak.check, layers[root])[layers])
                 self._open(streak, root, layers[with_it], step)
                 left &= ~with_it
+
+    def _jolt_behind(self, streak: _Streak, layers: Array) -> _Streak | None:
+        """A violent symptom that was too brief to be reported, if this damage began with it."""
+        if streak.jolt is None:
+            return None
+        jolt, step_after = streak.jolt
+        began_with_it = jolt.onset < streak.since[layers].min() <= step_after
+        return jolt if began_with_it and self._count(jolt.check.rule) < MOST_PER_RULE else None
 
     def _fold(self, streak: _Streak, chosen: Array) -> Array:
         """Note the chosen layers under the open cases that explain them, and return the rest."""

@@ -180,7 +180,7 @@ def vanishing_gradients(now: Snapshot, past: Past) -> Symptom | None:
 
 
 def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
-    """None of a trainable layer's parameters gets a gradient, while other layers do.
+    """None of a trainable layer's parameters gets a gradient.
 
     A layer that is used only for some batches is told apart by its weights, which move between
     samples, and one that has had a gradient may rest for `LONGEST_REST` steps. A gradient of exact
@@ -194,7 +194,7 @@ def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
     missing = parameters.named(now.facts.disconnected)
     resting = now.step - past.last_gradient_step < LONGEST_REST
     idle = missing & ~resting & ~has_moved(now, past)
-    if (gradients.norm > 0).any() and not _is_gated(now, past):
+    if ((gradients.norm > 0).any() or has_never_learned(past)) and not _is_gated(now, past):
         idle |= zero & gradients.logged
     alive = parameters.any_by_layer((missing | parameters.trainable) & ~idle)
     cut = np.flatnonzero(parameters.any_by_layer(idle) & ~alive)[::-1]
@@ -219,6 +219,11 @@ def has_moved(now: Snapshot, past: Past) -> Array:
     return moved
 
 
+def has_never_learned(past: Past) -> bool:
+    """Whether every gradient has been zero from the start, which convergence cannot explain."""
+    return past.is_from_start and not (past.best_gradient_norm > 0).any()
+
+
 def _is_gated(now: Snapshot, past: Past) -> bool:
     """Whether a weight that began at zero is learning, but is still too small to let much by."""
     began_closed = ~now.network.parameters.is_bias & (past.first.weights.norm == 0)
@@ -229,7 +234,10 @@ def _forward_growth(sample: Snapshot) -> tuple[float, float, Array]:
     """How much larger the model's output is than what enters; that size; the outputs between."""
     network, rms = sample.network, sample.activations.rms
     judged = network.outputs.is_past_normalization & network.outputs.has_weights
-    outputs = np.flatnonzero(judged & sample.activations.logged)
+    has_overflowed = np.logical_or.accumulate(
+        judged & (sample.activations.nan + sample.activations.inf > 0)
+    )
+    outputs = np.flatnonzero(judged & sample.activations.logged & ~has_overflowed)
     # A softmax or a sigmoid at the very end hides the size of what it is given.
     unsquashed = outputs[rms[outputs] > 1]
     if not len(unsquashed) or network.outputs.is_hidden[outputs[outputs > unsquashed[-1]]].any():

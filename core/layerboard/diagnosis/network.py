@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from layerboard.events.table import KINDS, Index
-from layerboard.layers import Layer
+from layerboard.layers import Layer, Parameter
 from layerboard.recorder.tags import MOST_ACTIVATIONS
 from layerboard.stats.reading import Array
 
@@ -90,12 +90,7 @@ class Parameters:
         self.layer = np.array([at for at, _ in owned], int)
         self.trainable = _flags(each.trainable for _, each in owned)
         self.is_bias = _flags("bias" in each.name or each.name == "beta" for _, each in owned)
-        # Kernels and tables, as against biases and gains, which may well start at 0 or 1.
-        self.is_matrix = ~self.is_bias & _flags(
-            sum(size != 1 for size in each.shape) > 1
-            or (len(each.shape) > 1 and _mixes(layers[at]))
-            for at, each in owned
-        )
+        self.is_matrix = ~self.is_bias & _flags(_is_matrix(each, layers[at]) for at, each in owned)
         self._layer_count = len(layers)
 
     def named(self, tags: Iterable[str]) -> Array:
@@ -122,7 +117,7 @@ class Outputs:
             is_function = layer.kind == "activation"
             sources = layer.inputs[:MOST_ACTIVATIONS] if is_function else ()
             for call, source in enumerate(sources or [layer.name]):
-                feeder = position.get(source, at)
+                feeder = _maker_of_units(position.get(source, at), layers, position)
                 self.tags.append(f"{layer.name}/activations" + (f"_{call}" if call else ""))
                 self.functions.append(_function_of(layer))
                 own.append(at)
@@ -149,6 +144,31 @@ class Outputs:
         self.is_hidden = hidden[self.layer]
         last_norm = max((at for at in own if layers[at].kind == "normalization"), default=-1)
         self.is_past_normalization = self.layer >= last_norm
+
+
+def _is_matrix(parameter: Parameter, layer: Layer) -> bool:
+    """Kernels and tables, as against biases and gains, which may well start at 0 or 1.
+
+    A single row or column is the kernel of a layer with one input or output, unless it stands
+    beside a wider parameter, as the gain of a weight normalization does.
+    """
+
+    def long_axes(each: Parameter) -> int:
+        return sum(size != 1 for size in each.shape)
+
+    if long_axes(parameter) > 1:
+        return True
+    is_widest = long_axes(parameter) == max(map(long_axes, layer.parameters))
+    return len(parameter.shape) > 1 and _mixes(layer) and is_widest
+
+
+def _maker_of_units(at: int, layers: Sequence[Layer], position: dict[str, int]) -> int:
+    """This layer or, if it only passes units on, the one that it has them from."""
+    while layers[at].kind in ("dropout", "pooling", "reshape") and len(layers[at].inputs) == 1:
+        if (source := position.get(layers[at].inputs[0], at)) >= at:
+            break
+        at = source
+    return at
 
 
 def _function_of(layer: Layer) -> str | None:

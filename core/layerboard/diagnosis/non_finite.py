@@ -90,6 +90,8 @@ def non_finite(
     if loss_step is not None and loss_step < step:
         step = evidence["non_finite_loss_step"] = loss_step
         message = f"The loss was not finite at step {step}. At step {table.step}, {message}"
+        if key.kind == "weights":
+            message += " One step spreads them to all weights, so they may have begun elsewhere."
         advice = _TRACE if key.kind == "weights" else f"{advice} {_TRACE}"
     elif unseen and key.kind == "weights":
         message += f" All was finite at step {last_sound_step}, so it may have begun elsewhere."

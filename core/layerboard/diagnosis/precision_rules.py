@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from layerboard.diagnosis.flow_rules import has_never_learned
 from layerboard.diagnosis.snapshot import FLOAT16, Past, Snapshot
 from layerboard.diagnosis.symptom import Explanation, Symptom, figure
 from layerboard.diagnosis.update_rules import WARM_UP_STAIR, is_warming_up
@@ -45,7 +46,8 @@ def gradients_underflow(now: Snapshot, past: Past) -> Symptom | None:
     """A layer computes in float16 with no loss scale, and its gradients are rounded to nothing.
 
     Most of them are zero, and the others have always been near float16's smallest value. A layer
-    whose gradient is all zeros counts only beside such a one, since it may just be cut off.
+    whose gradient is all zeros may just be cut off, so it counts only beside such a one, or if no
+    layer has ever had more.
     """
     parameters, outputs, gradients = now.network.parameters, now.network.outputs, now.gradients
     half = now.activations.dtype == FLOAT16
@@ -56,7 +58,7 @@ def gradients_underflow(now: Snapshot, past: Past) -> Symptom | None:
     tiny = past.best_gradient_norm / np.sqrt(gradients.count) < NEAR_UNDERFLOW
     lost = in_half & tiny & (zero_share > 0.5) & (gradients.peak < NEAR_UNDERFLOW)
     faint = in_half & (gradients.norm > 0) & (gradients.peak < 16 * NEAR_UNDERFLOW)
-    if not faint.any():
+    if not faint.any() and not has_never_learned(past):
         return None
     chosen = np.flatnonzero(lost & parameters.is_matrix)[::-1]
 

@@ -13,8 +13,10 @@ DEAD_SHARE = 0.8
 FEWEST_INPUTS, LATEST_INPUTS, LATEST_SAMPLES = 64, 128, 3
 FLAT_FROM_START, FLAT = 0.15, 0.03
 FEWEST_COPIES = 4
+LEAST_SPREAD = 0.1
 # The variance of the bell curve that has the height and the area of tanh's slope.
 _SLOPE_VARIANCE = 2 / math.pi
+_AT_RANDOM = "Initialize its weights at random, not with a constant or with copies."
 
 
 def dead_units(now: Snapshot, past: Past) -> Symptom | None:
@@ -24,7 +26,7 @@ def dead_units(now: Snapshot, past: Past) -> Symptom | None:
     silent for the `LATEST_INPUTS` or the `LATEST_SAMPLES`, whichever is more. Even so, about half
     the units of a deep layer start out that way by chance, and of `n` units `n/2 + 2√n` is four
     standard deviations more. The limit is that or `DEAD_SHARE`, whichever is higher, but a layer
-    with no live unit is always dead.
+    with no live unit is always dead, from the sample at which the last one fell silent.
 
     References:
         Lu et al., Dying ReLU and Initialization, 2019.
@@ -34,10 +36,13 @@ def dead_units(now: Snapshot, past: Past) -> Symptom | None:
         return None
     owner, units = now.network.outputs.owner, now.units.units[outputs]
     enough = np.maximum(LATEST_INPUTS, LATEST_SAMPLES * now.inputs_per_unit[outputs])
-    inputs = np.minimum(past.quiet_inputs[outputs], enough)
     followed = followed_count(units)
-    silent = past.silent_inputs[outputs, : followed.max()] >= inputs[:, None]
-    share = silent.sum(axis=1) / followed
+    silent_for = past.silent_inputs[outputs, : followed.max()]
+    in_use = np.arange(followed.max()) < followed[:, None]
+    all_silent_for = silent_for.min(axis=1, where=in_use, initial=np.inf)
+    inputs = np.where(all_silent_for > 0, all_silent_for, past.quiet_inputs[outputs])
+    inputs = np.minimum(inputs, enough)
+    share = (silent_for >= inputs[:, None]).sum(axis=1) / followed
     limit = np.clip(0.5 + 2 / np.sqrt(units), DEAD_SHARE, 1)
     dead = np.flatnonzero(share >= limit)
 
@@ -133,11 +138,45 @@ def identical_units(now: Snapshot, past: Past) -> Symptom | None:
         what = "the same function" if distinct == 1 else f"only {distinct:,} different functions"
         return Explanation(
             f"Its {count:,} units compute {what}, and get the same updates.",
-            "Initialize its weights at random, not with a constant or with copies.",
+            _AT_RANDOM,
             {"distinct_units": distinct, "expected": count},
         )
 
     return Symptom(outputs.layer[same], explain, samples=4, steps=8)
+
+
+def constant_weights(now: Snapshot, past: Past) -> Symptom | None:
+    """A hidden layer's weights began as one value, and spread by under `LEAST_SPREAD` of it.
+
+    Random biases then make the units' outputs differ, so `identical_units` does not see it, but
+    they all respond to their input in the same way. Zero is left out, as the usual start of a
+    branch. The finding stands until the spread is as large as the mean.
+    """
+    parameters, outputs = now.network.parameters, now.network.outputs
+    constant = parameters.is_matrix & parameters.trainable & (past.first.weights.std == 0)
+    if not constant.any() or not _is_training(now):
+        return None
+    judged = outputs.mixes & outputs.is_hidden & (now.units.units >= 2)
+    constant &= (past.first.weights.mean != 0) & np.isin(parameters.layer, outputs.layer[judged])
+    spread = now.weights.std / np.abs(now.weights.mean)
+    narrow = np.flatnonzero(constant & (spread < LEAST_SPREAD))
+
+    def explain(index: int) -> Explanation:
+        at = narrow[index]
+        return Explanation(
+            f"Every value of {parameters.tags[at]} began as {past.first.weights.mean[at]:.3g}, and "
+            f"they have spread by {spread[at]:.1%} of their mean, so its units respond alike; over "
+            f"{LEAST_SPREAD:.0%} is expected.",
+            _AT_RANDOM,
+            {
+                "tensor": parameters.tags[at],
+                "spread": figure(spread[at]),
+                "expected_above": LEAST_SPREAD,
+            },
+        )
+
+    lingering = parameters.layer[constant & (spread < 1)]
+    return Symptom(parameters.layer[narrow], explain, 4, 8, lingering=lingering)
 
 
 def _mean_slope(sample: Snapshot, judged: Array) -> Array:

@@ -113,8 +113,8 @@ def not_updated(now: Snapshot, past: Past) -> Symptom | None:
     """A parameter has a gradient, but stays exactly as it is.
 
     Either it is in no optimizer, or its update is zero though the learning rate times the gradient
-    is too large to be rounded away. One that moves between samples, by another optimizer or by
-    hand, is well.
+    is too large to be rounded away, or because its own rate is zero while other layers learn. One
+    that moves between samples, by another optimizer or by hand, is well.
     """
     parameters, facts = now.network.parameters, now.facts
     still = now.updates.norm == 0
@@ -123,7 +123,10 @@ def not_updated(now: Snapshot, past: Past) -> Symptom | None:
     outside = parameters.named(facts.unoptimized) & ~parameters.named(facts.disconnected)
     outside &= ~(now.gradients.norm == 0) & ~(now.updates.norm > 0)
     step = (facts.learning_rate or 0) * now.gradients.norm
-    skipped = still & (step > _VISIBLE * now.weights.norm) & (now.gradients.rms > _VISIBLE)
+    # The logged rate is the first group's.
+    is_left_behind = facts.learning_rate == 0 and (now.updates.norm > 0).any()
+    skipped = still & (now.gradients.rms > _VISIBLE)
+    skipped &= is_left_behind | (step > _VISIBLE * now.weights.norm)
     has_ever_moved = parameters.any_by_layer(past.best_update_ratio > 0)[parameters.layer]
     skipped &= ~now.has_half_weights & ~has_ever_moved
     stuck = np.flatnonzero((outside | skipped) & ~has_moved(now, past))
