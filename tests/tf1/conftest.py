@@ -12,3 +12,14 @@ def graph():
 
     with new_graph() as made:
         yield made
+
+
+@pytest.fixture
+def control_flow(request):
+    import tensorflow.compat.v1 as tf
+
+    was_on = tf.control_flow_v2_enabled()
+    switch = {True: tf.enable_control_flow_v2, False: tf.disable_control_flow_v2}
+    switch[request.param == "v2"]()
+    yield
+    switch[was_on]()

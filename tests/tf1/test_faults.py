@@ -138,8 +138,7 @@ def test_threads_may_share_the_train_op():
     step = tf.train.get_or_create_global_step()
     train_op = writing(linear_loss()[0], step, every=1, ignore="updates-too-small")
     with started() as session, ThreadPoolExecutor(3) as pool:
-        session.run(train_op)
-        list(pool.map(session.run, [train_op] * 30))
+        list(pool.map(session.run, [train_op] * 31))
         run = finished(train_op, session)
     steps = steps_of(run, "linear/weights")
     assert steps == sorted(set(steps))

@@ -248,15 +248,6 @@ def in_a_jit_scope(layer, x):
         return layer(x)
 
 
-@pytest.fixture
-def control_flow(request):
-    was_on = tf.control_flow_v2_enabled()
-    switch = {True: tf.enable_control_flow_v2, False: tf.disable_control_flow_v2}
-    switch[request.param == "v2"]()
-    yield
-    switch[was_on]()
-
-
 @pytest.mark.usefixtures("control_flow")
 @pytest.mark.parametrize(
     ("place", "control_flow"),

@@ -8,9 +8,8 @@ import tensorflow.compat.v1 as tf
 
 from layerboard.diagnosis.finding import RULES
 from layerboard.recorder.options import Keywords, Options
-from layerboard.tf1 import private
+from layerboard.tf1 import gradients, private
 from layerboard.tf1.flow import ancestors
-from layerboard.tf1.gate import our_scope
 from layerboard.tf1.gradients import Pairs
 from layerboard.tf1.minimizer import Minimizer
 from layerboard.tf1.monitor import Monitor, checked_loss
@@ -64,11 +63,10 @@ class _Attachment:
         self._summarizer = Monitor(graph, options, beside=self._writer)
         self._variables = [variable for _, variable in pairs] if pairs else tf.trainable_variables()
         self._first: list[tf.Operation] = []
-        self._has_train_op = False
+        self._train_op: tf.Operation | None = None
         self._needed = ancestors([loss], control=True)
         with self._summarizer.notices.guard("take the layers' gradients"):
-            with our_scope(graph):
-                pairs = pairs or _gradients_of(loss, self._variables)
+            pairs = pairs or gradients.plain(loss, self._variables)
             training = Training(loss, pairs, pairs, global_step=tf.train.get_global_step())
             self._needed = ancestors(training.tensors(), control=True)
             self._first = self._summarizer.before(training)
@@ -89,17 +87,31 @@ class _Attachment:
         with self._summarizer.notices.guard("attach to the train op", private.DRIFT):
             minimizer = Minimizer(train_op, self._variables, self._needed)
             first = list(self._first)
-            is_candidate = minimizer.update and not self._has_train_op
-            if is_candidate and minimizer.minimizes(self._loss, self._pairs):
-                self._has_train_op = True
-                if self._writer:
-                    first += self._write_from(minimizer, self._writer)
-                    for last in self._writer.after(minimizer.update):
-                        private.run_after(train_op, last)
-                (self._writer or self._summarizer).hand_out(train_op)
+            if minimizer.update and minimizer.minimizes(self._loss, self._pairs):
+                first += self._follow(train_op, minimizer)
             for op in minimizer.update:
                 for each in first:
                     private.run_after(op, each)
+
+    def _follow(self, train_op: tf.Operation, minimizer: Minimizer) -> list[tf.Operation]:
+        """Take the first train op of the loss for ours. Returns what its update must wait for."""
+        self._train_op = self._train_op or train_op
+        if not self._writer:
+            self._summarizer.hand_out(train_op)
+            return []
+        if train_op is not self._train_op:
+            self._writer.notices.warn(
+                f"{train_op.name} minimizes the same loss as {self._train_op.name}, and only the "
+                "first one's steps, gradients and updates are logged. To have a run of each, call "
+                "summarize_layers for each, with its pairs from compute_gradients."
+            )
+            return []
+        first = self._write_from(minimizer, self._writer)
+        for last in self._writer.after(minimizer.update):
+            private.run_after(train_op, last)
+        self._writer.hand_out(train_op)
+        self._writer.expect_steps_from(train_op)
+        return first
 
     def _write_from(self, minimizer: Minimizer, writer: Monitor) -> list[tf.Operation]:
         training = minimizer.training(self._loss, self._pairs)
@@ -120,7 +132,3 @@ def _checked_pairs(given: Iterable[Any]) -> Pairs:
                 f"and {pair!r} is not one"
             )
     return [(gradient, variable) for gradient, variable in pairs]
-
-
-def _gradients_of(loss: tf.Tensor, variables: list[tf.Variable]) -> Pairs:
-    return list(zip(tf.gradients(loss, variables), variables, strict=True)) if variables else []

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from layerboard.tf1.gate import Gate, call_python
+from layerboard.tf1.gate import Gate, call_python, new_mutex
 
 _UNSET = -1
-_COUNT, _ALARM_KEYS = 0, [1, 2, 3]
+_COUNT, _ALARM_KEYS = 0, [1, 2, 3, 4]
 
 
 class Waking(NamedTuple):
@@ -18,7 +18,8 @@ class Waking(NamedTuple):
     step: int | None
     global_step: int
     loss: float
-    is_new_session: bool
+    # The number that an earlier answer gave this session. None on its first step.
+    session: int | None
     went_back: bool
 
 
@@ -29,6 +30,7 @@ class Alarm(NamedTuple):
     is_scheduled: bool
     wake_at: int
     wake_on_nan: bool
+    session: int
 
 
 class Clock:
@@ -42,21 +44,30 @@ class Clock:
 
     def wake(self, loss: tf.Tensor, call: Callable[[Waking], Alarm]) -> None:
         """Build `awake`, the gate of steps on which `call` is made, and `scheduled` behind it."""
-        self._step, global_step, woke_at, wake_at, wake_on_nan = self._read()
+        self._step, global_step, woke_at, wake_at, wake_on_nan, _ = self._read()
         went_back = self._step < woke_at
         sees_nan = tf.logical_and(wake_on_nan > 0, tf.logical_not(tf.is_finite(loss)))
         self.awake = Gate(tf.reduce_any([self._step >= wake_at, went_back, sees_nan]))
 
         def ask(numbers: tf.Tensor, loss: tf.Tensor) -> list[tf.Tensor]:
-            step, global_step, woke_at = numbers.numpy().tolist()
-            known = None if step == _UNSET else step
-            alarm = call(Waking(known, global_step, float(loss), woke_at == _UNSET, step < woke_at))
-            return [tf.constant([alarm.step, alarm.wake_at, alarm.wake_on_nan], tf.int64), alarm[1]]
+            step, global_step, woke_at, session = numbers.numpy().tolist()
+            alarm = call(
+                Waking(known(step), global_step, float(loss), known(session), step < woke_at)
+            )
+            stored = [alarm.step, alarm.wake_at, alarm.wake_on_nan, alarm.session]
+            return [tf.constant(stored, tf.int64), alarm.is_scheduled]
 
+        # Threads call one at a time, so that only one of them finds the session new.
+        with tf.device("/cpu:0"), tf.control_dependencies([self.awake.opened]):
+            lock = tf.raw_ops.MutexLock(mutex=new_mutex())
+        with tf.control_dependencies([lock]):
+            session = self._state()[-1]
         admit = self.awake.admit
-        numbers = tf.stack([admit(self._step), admit(global_step), admit(woke_at)])
+        numbers = tf.stack([admit(each) for each in (self._step, global_step, woke_at, session)])
         answer, is_scheduled = call_python(ask, [numbers, admit(loss)], [tf.int64, tf.bool])
-        with tf.control_dependencies([self._store(_ALARM_KEYS, answer)]):
+        with tf.device("/cpu:0"), tf.control_dependencies([self._store(_ALARM_KEYS, answer)]):
+            released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+        with tf.control_dependencies([released]):
             # The step as Python knows it. What depends on this comes after the call.
             self.woken_step = tf.identity(answer[0])
         self.scheduled = Gate(tf.reshape(is_scheduled, []))
@@ -69,18 +80,22 @@ class Clock:
         return [self._store([_COUNT], tf.stack([step + 1]))]
 
     def now(self) -> list[tf.Tensor]:
-        """The step, negative if it is not known, and the global step."""
-        return self._read()[:2]
+        """The step, the global step and the session's number, of which not all may be `known`."""
+        step, global_step, *_, session = self._read()
+        return [step, global_step, session]
 
-    def _read(self) -> list[tf.Tensor]:
+    def _state(self) -> list[tf.Tensor]:
         state = tf.raw_ops.LookupTableFindV2(
             table_handle=self._table,
             keys=tf.constant([_COUNT, *_ALARM_KEYS], tf.int64),
             default_value=tf.constant(_UNSET, tf.int64),
         )
-        count, *alarm = tf.unstack(state, 4)
+        return list(tf.unstack(state, 1 + len(_ALARM_KEYS)))
+
+    def _read(self) -> list[tf.Tensor]:
+        count, *alarm = self._state()
         # In this order, a step that another thread has overtaken does not seem to go back.
-        with tf.control_dependencies([state]):
+        with tf.control_dependencies([count]):
             global_step = read_step(self._global_step)
         return [global_step if self._follows else count, global_step, *alarm]
 
@@ -88,6 +103,10 @@ class Clock:
         return tf.raw_ops.LookupTableInsertV2(
             table_handle=self._table, keys=tf.constant(keys, tf.int64), values=values
         )
+
+
+def known(number: int) -> int | None:
+    return None if number == _UNSET else number
 
 
 def read_step(global_step: tf.Variable | tf.Tensor | None) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Walking a graph."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ _CARRIERS = frozenset(
     {"ReadVariableOp", "Identity", "Cast", "Reshape", "Transpose", "ExpandDims", "Squeeze"}
     | {"Enter", "RefEnter", "Switch", "RefSwitch", "StopGradient"}
 )
+_WRITES = re.compile("(Resource)?(Sparse)?(Apply|Scatter|Assign)")
 
 
 class Use(NamedTuple):
@@ -77,6 +79,23 @@ def variable_behind(tensor: tf.Tensor) -> str | None:
     while op.type in _CARRIERS:
         op = op.inputs[0].op
     return op.name if op.type in VARIABLE_OPS else None
+
+
+def is_write(op: tf.Operation) -> bool:
+    """Whether this op changes the variable that is its first input."""
+    if not _WRITES.match(op.type):
+        return False
+    return bool(op.op_def.input_arg[0].is_ref or op.inputs[0].dtype == tf.resource)
+
+
+def is_maintained(variable: tf.Variable) -> bool:
+    """Whether any op changes a variable, other than to initialize or to restore it."""
+    writes = (op for op in variable.op.outputs[0].consumers() if is_write(op))
+    return any(
+        op is not variable.initializer
+        and not any(each.type.startswith("Restore") for each in ancestors([op]))
+        for op in writes
+    )
 
 
 def feeds(ops: Iterable[tf.Operation]) -> set[str]:

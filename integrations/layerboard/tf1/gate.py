@@ -1,23 +1,22 @@
 """Parts of a graph that run on some steps only, and cost next to nothing on the others."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-_SCOPE = "layerboard"
-_OURS = re.compile(rf"\^?{_SCOPE}(_\d+)?/")
+OPS_SCOPE, GRADIENTS_SCOPE = "layerboard.ops", "layerboard.gradients"
+SUMMARY_NAME = "layers"
 
 
 @contextlib.contextmanager
-def our_scope(graph: tf.Graph) -> Iterator[None]:
+def our_scope(graph: tf.Graph, scope: str = OPS_SCOPE) -> Iterator[None]:
     """Build ops that are free of the caller's name scope, device and control dependencies."""
     with (
         graph.as_default(),
         graph.name_scope(None),
-        graph.name_scope(_SCOPE),
+        graph.name_scope(scope),
         graph.control_dependencies(None),
         graph.colocate_with(None, ignore_existing=True),
         graph.device(None),
@@ -25,8 +24,9 @@ def our_scope(graph: tf.Graph) -> Iterator[None]:
         yield
 
 
-def is_ours(name: str) -> bool:
-    return _OURS.match(name) is not None
+def is_ours(name: str, *scopes: str) -> bool:
+    """A scope that is opened again gets a number, so its name only begins the op's."""
+    return name.startswith(scopes)
 
 
 class Gate:
@@ -57,6 +57,11 @@ class Gate:
         with tf.control_dependencies(ops):
             done = tf.identity(self.opened)
         return tf.identity(tf.raw_ops.Merge(inputs=[done, self._closed]).output).op
+
+
+def new_mutex() -> tf.Tensor:
+    """All mutexes without a name are the same one."""
+    return tf.raw_ops.MutexV2(shared_name=tf.get_default_graph().unique_name("mutex"))
 
 
 def call_python(

@@ -9,8 +9,16 @@ from typing import Any, TypeAlias
 
 import tensorflow.compat.v1 as tf
 
+from layerboard.tf1.gate import GRADIENTS_SCOPE, our_scope
+
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Pairs: TypeAlias = list[tuple[Gradient | None, tf.Variable]]
+
+
+def plain(loss: tf.Tensor, variables: list[tf.Variable]) -> Pairs:
+    """Gradients of our own, which need nothing that the loss does not."""
+    with our_scope(loss.graph, GRADIENTS_SCOPE):
+        return list(zip(tf.gradients(loss, variables) if variables else (), variables, strict=True))
 
 
 def values_of(gradient: Gradient) -> tf.Tensor:

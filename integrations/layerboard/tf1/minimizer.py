@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from layerboard.tf1.flow import VARIABLE_OPS, Flow, ancestors, scope_of, variable_behind
+from layerboard.tf1.flow import Flow, ancestors, is_write, scope_of, variable_behind
 from layerboard.tf1.gradients import Gradient, Pairs
 from layerboard.tf1.probe import Training
 
-_WRITES = re.compile("Apply|Scatter|Assign")
 # tf.gradients names its ops after those that it differentiates.
 _GRADIENT_OF = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
-_WITHOUT_GRADIENT_OPS = frozenset({"Identity", "Add", "AddV2", "AddN"})
+# These may hand their gradient on as it is, and leave no op with their name.
+_PASSING_ON = frozenset({"Identity", "Add", "AddV2", "AddN", "Sub"})
 
 
 class Minimizer:
@@ -28,7 +28,7 @@ class Minimizer:
             variable.op.name: [
                 use
                 for use, slot in self._flow.uses(variable)
-                if slot == 0 and _WRITES.search(use.type) and use not in needs
+                if slot == 0 and is_write(use) and use not in needs
             ]
             for variable in variables
         }
@@ -39,15 +39,25 @@ class Minimizer:
         if pairs:
             given = tf.nest.flatten([gradient for gradient, _ in pairs], True)
             return any(each is not None and each.op in self._flow for each in given)
-        head = loss.op
-        while head.type in _WITHOUT_GRADIENT_OPS:
-            head = next(filter(_has_variables, head.inputs), head.inputs[0]).op
         found = (_GRADIENT_OF.search(op.name) for op in self._flow)
-        return any(each and f"/{head.name}".endswith(f"/{each[1]}") for each in found)
+        differentiated = tuple({f"/{each[1]}" for each in found if each})
+        updated = {each.op for each in self._variables if self._writes[each.op.name]}
+        terms, has_term = [loss.op], False
+        while terms:  # every term of a sum must be there: one alone may be another op's loss
+            term = terms.pop()
+            if f"/{term.name}".endswith(differentiated):
+                has_term = True
+            elif term.type in _PASSING_ON:
+                terms += [each.op for each in term.inputs]
+            elif term.type != "StopGradient" and not updated.isdisjoint(ancestors([term])):
+                return False
+        return has_term
 
     def training(self, loss: tf.Tensor, pairs: Pairs | None) -> Training:
         """Without `pairs`, the gradients are read off the ops that apply them."""
         inputs = self._inputs()
+        if pairs:  # some may be for another op to apply
+            pairs = [pair for pair in pairs if pair[0] is None or self._writes[pair[1].op.name]]
         training = Training(loss, pairs or [], pairs)
         untraced = []
         for variable in () if pairs else self._variables:
@@ -100,7 +110,3 @@ def _sparse_descent(op: tf.Operation) -> dict[str, tf.Tensor]:
 def _gradient_among(inputs: dict[str, tf.Tensor]) -> Gradient | None:
     values = inputs.get("grad", inputs.get("delta"))
     return tf.IndexedSlices(values, inputs["indices"]) if "indices" in inputs else values
-
-
-def _has_variables(tensor: tf.Tensor) -> bool:
-    return any(op.type in VARIABLE_OPS for op in ancestors([tensor]))

@@ -1,7 +1,7 @@
 """Adding layerboard to one training step, in whichever way the options ask for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,9 @@ from layerboard.notices import Notices
 from layerboard.recorder.options import Options
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.summarizer import Summarizer
-from layerboard.tf1 import private
+from layerboard.tf1 import gradients, graph_def, private
 from layerboard.tf1.courier import Courier
-from layerboard.tf1.flow import ancestors, feeds
+from layerboard.tf1.flow import ancestors, feeds, is_write
 from layerboard.tf1.gate import our_scope
 from layerboard.tf1.on_demand import SummaryOnDemand
 from layerboard.tf1.probe import Probe, Training
@@ -29,6 +29,7 @@ class Monitor:
         self._graph = graph
         options = _with_a_folder_of_its_own(options, state_of(graph).logdirs)
         self._recorder = (Recorder if options.logdir else Summarizer)(options, "tf1")
+        self._is_alone = beside is None
         if beside:
             self._recorder.notices = beside.notices
         self.notices: Notices = self._recorder.notices
@@ -59,10 +60,13 @@ class Monitor:
             )
             return []
         with self.notices.guard("add the layers' summaries to the graph"), our_scope(self._graph):
+            private.edit_exports(self._graph, graph_def.make_portable)
             recorder = self._recorder
             if isinstance(recorder, Summarizer):
-                probe = Probe(_needing_no_other_feed(training), recorder)
+                probe = Probe(_needing_no_other_feed(_changing_nothing(training)), recorder)
                 self._ops = SummaryOnDemand(probe, self._courier, recorder)
+                if self._is_alone:
+                    self._watcher._is_left_out = self._ops.is_left_out
             else:
                 self._ops = ScheduledWrites(Probe(training, recorder), self._courier, classic)
                 self._watcher._final = self._ops.final
@@ -83,6 +87,19 @@ class Monitor:
         if self._ops:
             for each in {fetch, op}:
                 self._courier.attend(each)
+
+    def expect_steps_from(self, train_op: tf.Operation) -> None:
+        """Warn at once if a session runs this op as it was before we changed it."""
+        if self._ops:
+            private.listen(train_op, _AfterEachRun(self._watcher._warn_if_unused))
+
+
+class _AfterEachRun:
+    def __init__(self, call: Callable[[], None]) -> None:
+        self.after_run = call
+
+    def before_run(self) -> Sequence[tf.Operation]:
+        return ()
 
 
 def checked_loss(loss: Any, function: str) -> tf.Tensor:
@@ -114,6 +131,23 @@ def _unreachable_place(graph: tf.Graph) -> str | None:
     if graph.building_function or not graph.is_fetchable(tf.no_op()):
         return "inside a function, a loop or a branch"
     return None
+
+
+def _changing_nothing(training: Training) -> Training:
+    """Gradients taken under `tf.control_dependencies(update_ops)` would run those when fetched."""
+    needed = ancestors([training.loss], control=True)
+    update_ops = {getattr(each, "op", each) for each in tf.get_collection(tf.GraphKeys.UPDATE_OPS)}
+
+    def has_effects(tensors: Sequence[tf.Tensor]) -> bool:
+        ops = ancestors(tensors, control=True) - needed
+        return any(op in update_ops or is_write(op) for op in ops)
+
+    if training.learning_rate is not None and has_effects([training.learning_rate]):
+        training = replace(training, learning_rate=None)
+    if has_effects(training.tensors()):
+        pairs = gradients.plain(training.loss, [variable for _, variable in training.pairs])
+        training = replace(training, pairs=pairs, unclipped=pairs)
+    return training
 
 
 def _needing_no_other_feed(training: Training) -> Training:

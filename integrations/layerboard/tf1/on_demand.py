@@ -1,6 +1,5 @@
 """Without a `logdir`: a summary op for the user's own `merge_all()` and `FileWriter`."""
 
-import itertools
 from collections.abc import Sequence
 
 import tensorflow.compat.v1 as tf
@@ -8,8 +7,9 @@ import tensorflow.compat.v1 as tf
 from layerboard.recorder.summarizer import Summarizer
 from layerboard.tf1.clock import read_step
 from layerboard.tf1.courier import Courier
-from layerboard.tf1.gate import call_python
+from layerboard.tf1.gate import SUMMARY_NAME, call_python, new_mutex
 from layerboard.tf1.probe import Probe, Tensors
+from layerboard.tf1.user_summaries import merged_with, tag_of
 from layerboard.tf1.watcher import state_of
 
 
@@ -24,10 +24,12 @@ class SummaryOnDemand:
 
     def __init__(self, probe: Probe, courier: Courier, summarizer: Summarizer) -> None:
         self._probe, self._courier, self._summarizer = probe, courier, summarizer
-        self._fetches = itertools.count()
+        self._fetches = 0
+        operations = tf.get_default_graph().get_operations()
+        self._follows_a_merge = any(op.type == "MergeSummary" for op in operations)
         global_step = probe.training.global_step
         with tf.device("/cpu:0"):
-            mutex = tf.raw_ops.MutexV2()
+            mutex = new_mutex()
             lock = tf.raw_ops.MutexLock(mutex=mutex)
             with tf.control_dependencies([lock]):
                 self.before = tf.raw_ops.MutexLock(mutex=mutex).op
@@ -38,9 +40,15 @@ class SummaryOnDemand:
         with tf.device("/cpu:0"), tf.control_dependencies([serialized]):
             released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         with tf.control_dependencies([released]):
-            self.summary = tf.reshape(serialized, [], name="layers")
-        state_of(self.summary.graph).claimed_summaries.add(self.summary.name)
+            self.summary = tf.reshape(serialized, [], name=SUMMARY_NAME)
+        self._state = state_of(self.summary.graph)
+        self._state.claimed_summaries.add(self.summary.name)
+        self._state.summary_tags[self.summary.name] = probe.tags()
         tf.add_to_collection(tf.GraphKeys.SUMMARIES, self.summary)
+
+    def is_left_out(self) -> bool:
+        """Whether the user merged their summaries too early to get this one."""
+        return self._follows_a_merge and not self._fetches and not self.summary.consumers()
 
     def after(self, update: Sequence[tf.Operation]) -> list[tf.Operation]:
         return []
@@ -48,9 +56,27 @@ class SummaryOnDemand:
     def _summarize(self, step: tf.Tensor | None, tensors: Tensors) -> list[bytes]:
         summary = b""
         with self._courier.errand("summarize the layers"):
-            sample = self._probe.measure(
-                next(self._fetches) if step is None else int(step), tensors
-            )
-            summary = self._summarizer.summary(sample)
+            self._probe.settle(self._summarizer)
+            fetch, self._fetches = self._fetches, self._fetches + 1
+            sample = self._probe.measure(fetch if step is None else int(step), tensors)
+            summary = self._fit_to_merge(self._summarizer.summary(sample))
         self._courier.end_sample()
         return [summary]
+
+    def _fit_to_merge(self, serialized: bytes) -> bytes:
+        """A merge raises if a tag comes twice, so ours give way to the user's and to older ones."""
+        partners = {each.name: each for each in merged_with(self.summary)}
+        taken = {tag_of(each.op) for each in partners.values()}
+        oldest, *_ = ours = [name for name in self._state.summary_tags if name in partners]
+        for name in ours[: ours.index(self.summary.name)]:
+            taken |= self._state.summary_tags[name]
+        values = [each for each in tf.Summary.FromString(serialized).value if each.tag not in taken]
+        if oldest != self.summary.name:
+            self._summarizer.notices.warn(
+                f"the layers of {self._probe.training.loss.op.name} are merged with those of an "
+                "earlier loss, and add only their histograms. A train op with a logdir writes a "
+                "whole run of its own."
+            )
+            histograms = self._state.summary_tags[self.summary.name]
+            values = [each for each in values if each.tag in histograms]
+        return bytes(tf.Summary(value=values).SerializeToString())

@@ -61,6 +61,17 @@ def run_after(op: tf.Operation, first: tf.Operation) -> None:
     op._add_control_input(first)
 
 
+def edit_exports(graph: tf.Graph, edit: Callable[[tf.GraphDef], None]) -> None:
+    """Savers, exporters and writers ask for `as_graph_def`. A session does not."""
+
+    def as_graph_def(*arguments: Any, **keywords: Any) -> tf.GraphDef:
+        whole = type(graph).as_graph_def(graph, *arguments, **keywords)
+        edit(whole)
+        return whole
+
+    graph.as_graph_def = as_graph_def
+
+
 class _Announcing(list[Any]):
     def __init__(self, items: Sequence[Any]) -> None:
         super().__init__(items)

@@ -1,6 +1,6 @@
 """The tensors of a training step that are logged, and their readings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from layerboard.layers import Layer, Parameter
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.recorder.tabulate import total_norm
-from layerboard.recorder.tags import MOST_ACTIVATIONS
+from layerboard.recorder.tags import MOST_ACTIVATIONS, Tags
 from layerboard.stats.reading import stack
 from layerboard.tf1 import graph_def
+from layerboard.tf1.flow import is_maintained
 from layerboard.tf1.gradients import Gradient, Pairs
 from layerboard.tf1.layers import Finder, GraphLayer
 
@@ -86,13 +87,45 @@ class Probe:
             if variable.op.name in by_variable
         }
         self._unit_axes = {layer.name: layer.unit_axis for layer in self._layers}
-        self._described = [self._description(layer) for layer in self._layers]
+        self._is_settled = False
         self.describe_to(recorder)
         self._give_notices(recorder)
 
     def describe_to(self, recorder: Recorder) -> None:
         graph = partial(graph_def.stripped, self.training.loss.graph)
-        recorder.describe(self._described, self._calls, graph)
+        recorder.describe([self._description(each) for each in self._layers], self._calls, graph)
+
+    def settle(self, recorder: Recorder) -> None:
+        """Once the graph is complete, take another op's variables for frozen, not for forgotten.
+
+        They are a second model's, a target network's, or left from a notebook cell's last run.
+        """
+        if self._is_settled:
+            return
+        self._is_settled = True
+        for key, gradient in list(self._gradients.items()):
+            if gradient is None and is_maintained(self._variables[key]):
+                del self._gradients[key]
+                self._trained.remove(self._variables[key].op.name)
+        self.describe_to(recorder)
+
+    def tags(self) -> set[str]:
+        """Those of the tensors that are logged, which the user's summaries may have too."""
+        calls = (
+            (layer.name, number)
+            for layer in self._layers
+            if not layer.hidden
+            for number in range(min(len(layer.outputs), MOST_ACTIVATIONS))
+        )
+        trained = [key for key, gradient in self._gradients.items() if gradient is not None]
+        logged: dict[str, Iterable[tuple[str, str | int]]] = {
+            "weights": self._variables,
+            "activations": calls,
+            "gradients": trained,
+            "updates": trained,
+        }
+        tags = Tags()
+        return {tags.key(kind, *each).tag for kind in self._kinds for each in logged[kind]}
 
     def weights(self, read: Read, wanted_for: str) -> dict[ParameterId, tf.Tensor]:
         if wanted_for not in self._kinds:
@@ -153,12 +186,13 @@ class Probe:
     def keep(self, weights: dict[ParameterId, tf.Tensor]) -> dict[ParameterId, Any]:
         if "updates" not in self._kinds:
             return {}
-        return {key: self._meter.keep(weight) for key, weight in weights.items()}
+        trained = (key for key in weights if self._variables[key].op.name in self._trained)
+        return {key: self._meter.keep(weights[key]) for key in trained}
 
     def add_updates(
         self, sample: Sample, kept: dict[ParameterId, Any], weights: dict[ParameterId, tf.Tensor]
     ) -> None:
-        updates = {key: self._meter.change(weight, kept[key]) for key, weight in weights.items()}
+        updates = {key: self._meter.change(weights[key], before) for key, before in kept.items()}
         self._meter.collect()
         sample.updates = updates
 

@@ -10,7 +10,7 @@ from layerboard import lifetime
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.tf1 import user_summaries
-from layerboard.tf1.clock import Alarm, Clock, Waking
+from layerboard.tf1.clock import Alarm, Clock, Waking, known
 from layerboard.tf1.courier import Courier
 from layerboard.tf1.flow import ancestors
 from layerboard.tf1.gate import call_python, our_scope
@@ -18,6 +18,7 @@ from layerboard.tf1.probe import Probe, Tensors, scalar_loss
 from layerboard.tf1.watcher import state_of
 
 _LONGEST_SLEEP = 1000
+_NO_STEP, _NEVER = -1, 2**62
 
 
 class ScheduledWrites:
@@ -30,6 +31,8 @@ class ScheduledWrites:
         self._step_ops = ancestors(training.tensors(), control=True)
         # The lowest step that continues the run, and the highest on which the graph has called.
         self._next_step, self._woken_step = 0, -1
+        # How many sessions have trained. The run follows the latest.
+        self._sessions = 0
         # Steps that have been measured, each with the weights kept for its updates.
         self._unfinished: dict[int, tuple[Sample, dict[ParameterId, Any]]] = {}
         self._user_logs_loss = False
@@ -43,7 +46,7 @@ class ScheduledWrites:
         written = self._write_summaries([*classic, *self._new_summaries()])
         self.before = clock.awake.join(measured.op, *written)
         final_weights = probe.weights(lambda variable: variable.read_value(), "weights")
-        (self.final,) = call_python(self._end, [*clock.now(), final_weights])
+        (self.final,) = call_python(self._end, [clock.now(), final_weights])
         courier.companions = self._adopt_late_summaries
         lifetime.at_exit(self._close)
 
@@ -60,8 +63,12 @@ class ScheduledWrites:
 
     def _wake(self, waking: Waking) -> Alarm:
         step = self._step_from(waking.step, waking.global_step)
+        session = waking.session or self._sessions + 1
         with self._courier.errand("start a sampled step"):
-            rewound = waking.is_new_session or waking.went_back
+            if self._is_superseded(session):
+                return Alarm(_NO_STEP, False, _NEVER, False, session)
+            self._sessions = session
+            rewound = waking.session is None or waking.went_back
             if rewound and step < self._next_step:
                 self._start_again()
             recorder = self._recorder
@@ -74,8 +81,18 @@ class ScheduledWrites:
                 recorder.scalars(step, {"loss": waking.loss}, quiet=True)
             for summary in self._new_summaries():
                 self._skip(summary.op.name, "was made after the train op")
-            return Alarm(step, is_scheduled, self._next_due(step), is_finite)
-        return Alarm(step, False, step + _LONGEST_SLEEP, False)
+            return Alarm(step, is_scheduled, self._next_due(step), is_finite, session)
+        return Alarm(step, False, step + _LONGEST_SLEEP, False, session)
+
+    def _is_superseded(self, session: int | None) -> bool:
+        """Each session has weights of its own, which one run must not mix."""
+        if session is None or session >= self._sessions:
+            return False
+        self._recorder.notices.warn(
+            "a session is no longer logged, because a newer one has run the same train op. To log "
+            "sessions that take turns, build a graph for each."
+        )
+        return True
 
     def _step_from(self, counted: int | None, global_step: int) -> int:
         if counted is not None:
@@ -101,8 +118,9 @@ class ScheduledWrites:
         step = int(woken_step)
         with self._courier.errand("measure a sampled step"):
             self._commit_unfinished()
-            if not self._recorder.is_due(step):
+            if step == _NO_STEP or not self._recorder.is_due(step):
                 return
+            self._probe.settle(self._recorder)
             self._next_step = max(self._next_step, step + 1)
             sample = self._probe.measure(step, tensors)
             if self._probe.training.halts_on_nan and not math.isfinite(sample.facts.loss or 0):
@@ -128,12 +146,13 @@ class ScheduledWrites:
         self._commit_unfinished()
         self._recorder.flush()
 
-    def _end(
-        self, counted: tf.Tensor, global_step: tf.Tensor, weights: dict[ParameterId, tf.Tensor]
-    ) -> None:
+    def _end(self, now: Sequence[tf.Tensor], weights: dict[ParameterId, tf.Tensor]) -> None:
+        counted, global_step, session = map(int, now)
         with self._courier.errand("write the final weights"):
             self._commit_unfinished()
-            step = self._step_from(int(counted) if counted >= 0 else None, int(global_step))
+            if self._is_superseded(known(session)):
+                return
+            step = self._step_from(known(counted), global_step)
             self._recorder.start(step)
             self._next_step = max(self._next_step, step)
             self._recorder.commit(self._probe.final(step, weights))
@@ -150,7 +169,8 @@ class ScheduledWrites:
     def _write_summaries(self, summaries: Sequence[tf.Tensor]) -> list[tf.Operation]:
         gate = self._clock.scheduled
         with self._recorder.notices.guard("write the graph's own summaries"):
-            copies = user_summaries.Copier(gate, self._step_ops).copy(summaries, self._skip)
+            copier = user_summaries.Copier(gate, self._step_ops, self._probe.tags())
+            copies = copier.copy(summaries, self._skip)
             if any(copies):
                 self._user_logs_loss |= "loss" in copies.scalars
                 with tf.device("/cpu:0"):  # serialized summaries are strings

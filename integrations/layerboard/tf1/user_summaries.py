@@ -15,11 +15,11 @@ from layerboard.recorder.recorder import Recorder
 from layerboard.tf1.flow import VARIABLE_OPS
 from layerboard.tf1.gate import Gate
 
-_CONTROL_FLOW = frozenset({"Merge", "RefMerge", "Exit", "RefExit"})
+_LOOP_EXITS = frozenset({"Exit", "RefExit"})
 # Ops with a state, of which a copy changes nothing that the user's graph can see.
 _HARMLESS = re.compile(
     r"ReadVariableOp|ResourceGather|VariableShape|Random(Uniform\w*|StandardNormal|Shuffle)"
-    r"|TruncatedNormal|CheckNumerics"
+    r"|TruncatedNormal|CheckNumerics|QueueSizeV2"
 )
 _PLAIN = frozenset({"ScalarSummary", "HistogramSummary"})
 
@@ -37,8 +37,9 @@ class _UnfitError(Exception):
 
 
 class Copier:
-    def __init__(self, gate: Gate, step_ops: set[tf.Operation]) -> None:
-        self._gate, self._step_ops = gate, step_ops
+    def __init__(self, gate: Gate, step_ops: set[tf.Operation], taken: set[str]) -> None:
+        """The `taken` tags are the layers'."""
+        self._gate, self._step_ops, self._taken = gate, step_ops, taken
         self._copies: dict[str, tf.Tensor] = {}
         self._globals = {variable.op for variable in tf.global_variables()}
 
@@ -47,16 +48,15 @@ class Copier:
         copies = Copies({}, {}, [])
         for summary in summaries:
             op = summary.op
-            tag = tf.get_static_value(op.inputs[0]) if op.type in _PLAIN else None
+            tag = tag_of(op)
             try:
                 if not op.graph.is_fetchable(op):
                     raise _UnfitError("lies inside a loop or a branch")
-                if tag is None or np.ndim(tag):
+                if tag is None or op.type not in _PLAIN:
                     copies.others.append(self._copy_of(summary))
                 else:
                     by_tag = copies.scalars if op.type == "ScalarSummary" else copies.histograms
-                    name = np.asarray(tag).item().decode(errors="backslashreplace")
-                    by_tag[name] = self._copy_of(op.inputs[1])
+                    by_tag[f"{tag}_1" if tag in self._taken else tag] = self._copy_of(op.inputs[1])
             except _UnfitError as error:
                 skip(op.name, str(error))
         return copies
@@ -69,7 +69,7 @@ class Copier:
                 pending.pop()
             elif (direct := self._without_copying(tensor)) is not None:
                 self._copies[tensor.name] = direct
-            elif missing := [each for each in tensor.op.inputs if each.name not in self._copies]:
+            elif missing := [each for each in _sources(tensor.op) if each.name not in self._copies]:
                 pending += missing
             else:
                 self._duplicate(tensor.op)
@@ -77,7 +77,8 @@ class Copier:
 
     def _without_copying(self, tensor: tf.Tensor) -> tf.Tensor | None:
         op = tensor.op
-        if op in self._step_ops or op in self._globals or op.type == "Const":
+        is_free = op.type.endswith("QueueV2") or (op.type == "Const" and not _pivots(op))
+        if is_free or op in self._step_ops or op in self._globals:
             return self._gate.admit(tensor)
         if op.type in VARIABLE_OPS:
             raise _UnfitError(f"reads the local variable {op.name}, which may not be initialized")
@@ -85,37 +86,66 @@ class Copier:
             return self._gate.admit(tensor)
         if op.type.startswith("Placeholder"):
             raise _UnfitError(f"needs a feed for {op.name}, which the loss does not")
-        if op.type in _CONTROL_FLOW:
-            raise _UnfitError(f"needs a loop or a branch of its own, at {op.name}")
+        if op.type in _LOOP_EXITS:
+            raise _UnfitError(f"needs a loop of its own, at {op.name}")
         has_state = op.op_def.is_stateful or any(each.is_ref for each in op.op_def.input_arg)
         if has_state and not _HARMLESS.fullmatch(op.type):
             raise _UnfitError(f"would run {op.name}, which has side effects")
         return None
 
     def _duplicate(self, op: tf.Operation) -> None:
-        """Control inputs are left behind: they are assertions, or updates."""
+        """Control inputs other than pivots are left behind: they are assertions, or updates."""
         inputs = [self._copies[each.name] for each in op.inputs]
         if op.type == "CheckNumerics":
             outputs = inputs
         else:
             attributes = {k: v for k, v in op.node_def.attr.items() if not k.startswith("_")}
             dtypes = [each.dtype for each in op.outputs]
-            outputs = op.graph.create_op(op.type, inputs, dtypes, attrs=attributes).outputs
+            pivots = [tf.identity(self._copies[each.name]) for each in _pivots(op)]
+            with tf.control_dependencies(pivots):
+                outputs = op.graph.create_op(op.type, inputs, dtypes, attrs=attributes).outputs
         self._copies.update(zip((each.name for each in op.outputs), outputs, strict=True))
+
+
+def _pivots(op: tf.Operation) -> list[tf.Tensor]:
+    """The control inputs that keep an op inside its branch of an old-style `tf.cond`."""
+    identities = (each for each in op.control_inputs if each.type == "Identity")
+    return [each.outputs[0] for each in identities if each.inputs[0].op.type == "Switch"]
+
+
+def _sources(op: tf.Operation) -> list[tf.Tensor]:
+    return [*op.inputs, *_pivots(op)]
 
 
 def write(recorder: Recorder, step: int, copies: Copies) -> None:
     if writer := recorder.writer:
         for tag, value in copies.scalars.items():
-            # The recorder takes any name with "loss" in it for one, and OptimizeLoss/… are not.
-            if tag == "loss":
-                recorder.scalars(step, {tag: float(value)}, quiet=True)
-            else:
-                writer.add_scalar(tag, value, step)
+            with recorder.notices.guard(f"write the summary {tag}"):
+                # The recorder takes any name with "loss" in it for one, and OptimizeLoss/… are not.
+                if tag == "loss":
+                    recorder.scalars(step, {tag: float(value)}, quiet=True)
+                else:
+                    writer.add_scalar(tag, value, step)
         for tag, values in copies.histograms.items():
-            writer.add_histogram(tag, values, step)
+            with recorder.notices.guard(f"write the summary {tag}"):
+                writer.add_histogram(tag, values, step)
         for summary in copies.others:
             writer.add_summary(summary, step)
+
+
+def tag_of(op: tf.Operation) -> str | None:
+    """The tag of a summary op that writes under exactly one, known in advance."""
+    is_tagged = op.type in _PLAIN or op.type == "TensorSummaryV2"
+    tag = tf.get_static_value(op.inputs[0]) if is_tagged else None
+    if tag is None or np.ndim(tag):
+        return None
+    return str(np.asarray(tag).item().decode(errors="backslashreplace"))
+
+
+def merged_with(summary: tf.Tensor) -> list[tf.Tensor]:
+    """This summary, and all others that some op merges it with."""
+    merges = [op.outputs[0] for op in summary.consumers() if op.type == "MergeSummary"]
+    return expanded([summary, *(each for merge in merges for each in merged_with(merge))])
 
 
 def expanded(summaries: Sequence[tf.Tensor]) -> list[tf.Tensor]:

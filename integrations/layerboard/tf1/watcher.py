@@ -1,6 +1,6 @@
 """`Watcher`: the way to a train op's run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ class Watcher:
         self._courier = courier
         # Writes the final weights.
         self._final: tf.Tensor | None = None
+        self._is_left_out: Callable[[], bool] = lambda: False
         lifetime.at_exit(self._warn_if_unused)
 
     @property
@@ -59,6 +60,11 @@ class Watcher:
             recorder.notices.warn(
                 f"no training step was captured for {self.logdir}. {_NOTHING_CAPTURED}"
             )
+        if self._is_left_out():
+            recorder.notices.warn(
+                "no layer was logged, because the summaries were merged before layerboard added "
+                "its own. Call merge_all() after it, or pass a logdir."
+            )
 
 
 @dataclass
@@ -70,6 +76,8 @@ class GraphState:
     logdirs: set[str] = field(default_factory=set)
     # Summaries that belong to one train op, which no other must write.
     claimed_summaries: set[str] = field(default_factory=set)
+    # The tags of the tensors in each of our summary ops, by its name, the oldest first.
+    summary_tags: dict[str, set[str]] = field(default_factory=dict)
 
 
 def state_of(graph: tf.Graph) -> GraphState:
