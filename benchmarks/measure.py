@@ -12,8 +12,7 @@ import numpy as np
 from layerboard.recorder.schedule import Schedule
 
 MODELS = ("cnn", "transformer", "deep")
-# The shortest run in which the dense opening samples are not most of the cost.
-RUN_STEPS = 1000
+RUN_LENGTHS = (1_000, 10_000)
 _WARM_UP = 4
 
 
@@ -70,7 +69,6 @@ def idle_cost(time_steps):
 def report_adapter(time_steps, limit, steps=(41, 41, 101)):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched."""
     idle = idle_cost(time_steps)
-    samples = 1 + sum(step in Schedule(None, 0) for step in range(RUN_STEPS))
     costs = {}
     for model, count in zip(MODELS, steps, strict=True):
         unwatched = time_steps(model, 3 * _WARM_UP, None)
@@ -82,9 +80,12 @@ def report_adapter(time_steps, limit, steps=(41, 41, 101)):
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)
-        share = (samples * added + RUN_STEPS * idle) / (RUN_STEPS * step)
-        target = (f"< {limit:.0%}", share < limit) if model != "deep" else ()
-        report(f"{model}: {RUN_STEPS} steps at the default schedule", f"+{share:.2%}", *target)
+        for length in RUN_LENGTHS:
+            # The final weights are counted as a whole sample.
+            samples = 1 + sum(each in Schedule(None, 0) for each in range(length))
+            share = (samples * added + length * idle) / (length * step)
+            target = (f"< {limit:.0%}", share < limit) if model != "deep" else ()
+            report(f"{model}: {length:,} steps at the default schedule", f"+{share:.2%}", *target)
     return costs
 
 
