@@ -212,6 +212,7 @@ def test_a_summary_of_the_user_s_may_have_one_of_our_tags():
     loss, _ = linear_loss()
     with tf.name_scope("linear/"):
         tf.summary.histogram("weights", [5.0, 7.0])
+        tf.summary.histogram("weights", [9.0])
     summarize_layers(loss, logdir="run", strict=True)
     train_op = descent().minimize(loss)
     with started() as session:
@@ -222,3 +223,4 @@ def test_a_summary_of_the_user_s_may_have_one_of_our_tags():
     assert python_reader("run").steps("linear/weights") == [0, 1]
     assert_logged(run, "linear/weights", 0, values(4, 3))
     assert_logged(run, "linear/weights_1", 0, [5, 7])
+    assert_logged(run, "linear/weights_1_1", 0, [9])

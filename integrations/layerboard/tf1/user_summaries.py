@@ -56,7 +56,9 @@ class Copier:
                     copies.others.append(self._copy_of(summary))
                 else:
                     by_tag = copies.scalars if op.type == "ScalarSummary" else copies.histograms
-                    by_tag[f"{tag}_1" if tag in self._taken else tag] = self._copy_of(op.inputs[1])
+                    while tag in self._taken or tag in by_tag:
+                        tag += "_1"
+                    by_tag[tag] = self._copy_of(op.inputs[1])
             except _UnfitError as error:
                 skip(op.name, str(error))
         return copies
