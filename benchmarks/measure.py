@@ -22,7 +22,7 @@ def best(action, repeat=7):
 
 def report(what, figure, target=None, met=None):
     verdict = "" if target is None else f"  [target {target}: {'met' if met else 'MISSED'}]"
-    print(f"{what:<62}{figure}{verdict}", flush=True)
+    print(f"{what:<64} {figure}{verdict}", flush=True)
 
 
 class Stopwatch:

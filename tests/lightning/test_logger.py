@@ -18,6 +18,7 @@ from torch.utils.tensorboard import SummaryWriter
 import layerboard
 from layerboard.lightning import BoardLogger
 from tests.lightning.helpers import Module, Validated, batches, board, trainer
+from tests.support.processes import python_processes
 from tests.support.tensorboard_readers import READERS
 from tests.torch.helpers import assert_solves_problem
 
@@ -207,3 +208,25 @@ def test_the_final_weights_are_those_that_other_callbacks_leave():
     swap = LambdaCallback(on_train_end=lambda _, module: module.output.bias.data.fill_(7))
     trainer(board(), callbacks=swap).fit(Module(), batches(1))
     assert layerboard.read("run").stats["output/biases"].mean[-1] == 7
+
+
+def test_pytorch_lightning_alone_is_enough():
+    script = """
+import sys
+sys.modules["lightning"] = None  # as if it were not installed
+from layerboard.lightning import BoardLogger
+import pytorch_lightning as pl, torch
+
+class Module(pl.LightningModule):
+    def training_step(self, batch):
+        return self.fc(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+module = Module()
+module.fc = torch.nn.Linear(4, 2)
+trainer = pl.Trainer(logger=BoardLogger(logdir="run", strict=True), accelerator="cpu", max_epochs=1)
+trainer.fit(module, torch.utils.data.DataLoader(torch.ones(3, 4)))
+"""
+    python_processes(["-c", script])
+    assert list(layerboard.read("run").stats["fc/activations"].steps) == [0, 1, 2]

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from layerboard.diagnosis import text
 from layerboard.events import histograms, summaries
+from layerboard.events.sink import Job
 from layerboard.events.table import Model, Table, encode_model, encode_table
-from layerboard.events.writer import Writer
 from layerboard.notices import Notices
 from layerboard.recorder.tabulate import total_norm
 from layerboard.stats.reading import Array
@@ -17,9 +18,13 @@ from layerboard.stats.reading import Array
 Scalar = float | Callable[[], float]
 
 
+class Destination(Protocol):
+    def put(self, job: Job, size: int = 0, essential: str | None = None) -> None: ...
+
+
 class RunLog:
-    def __init__(self, writer: Writer, notices: Notices, layer_scalars: bool) -> None:
-        self._sink = writer._sink
+    def __init__(self, sink: Destination, notices: Notices, layer_scalars: bool) -> None:
+        self._sink = sink
         self._notices = notices
         self._layer_scalars = layer_scalars
         self._latest: dict[str, tuple[int, Scalar]] = {}

@@ -69,7 +69,7 @@ class Recorder:
         wanted = self.logdir
         with folders.claim(wanted, step, is_default=self.options.logdir is None) as self.logdir:
             self.writer = Writer(self.logdir, start_step=step or None, strict=self.options.strict)
-        self._log = RunLog(self.writer, self.notices, self.options.layer_scalars)
+        self._log = RunLog(self.writer._sink, self.notices, self.options.layer_scalars)
         self._announce(wanted, step)
         if step:
             self._recall(step)

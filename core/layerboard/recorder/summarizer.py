@@ -1,12 +1,9 @@
 """`Summarizer`: a recorder that hands each sample back, for a writer of the user's own."""
 
-from typing import cast
-
 from layerboard.events import summaries
 from layerboard.events.messages import Event
 from layerboard.events.sink import Job
 from layerboard.events.table import Model
-from layerboard.events.writer import Writer
 from layerboard.recorder.log import RunLog
 from layerboard.recorder.options import Options
 from layerboard.recorder.recorder import Recorder
@@ -28,18 +25,17 @@ class Summarizer(Recorder):
         collected = _Collected()
         if self.options.hparams:
             collected.parts.append(summaries.hparams(self.options.hparams))
-        self._log = RunLog(cast(Writer, collected), self.notices, self.options.layer_scalars)
+        self._log = RunLog(collected, self.notices, self.options.layer_scalars)
         self._reached, self._written_model = (-1, True), Model()
         self.commit(sample)
         return b"".join(collected.parts)
 
 
 class _Collected:
-    """Takes the place of a writer, and of its queue to the disk."""
+    """Takes the place of the queue to the disk."""
 
     def __init__(self) -> None:
         self.parts: list[bytes] = []
-        self._sink = self
 
     def put(self, job: Job, size: int = 0, essential: str | None = None) -> None:
         self.parts += [Event.FromString(event).summary.SerializeToString() for event in job()]
