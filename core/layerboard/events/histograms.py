@@ -16,6 +16,8 @@ SAMPLE_MARK: bytes = Event(source_metadata={"writer": "layerboard"}).SerializeTo
 
 _VALUE_FIELD, _TENSOR_FIELD, _CONTENT_FIELD = 1, 8, 4
 _PLAIN_BUCKET_BYTES = 12
+# So that the arrays in between stay in the cache, however large the model.
+_ROWS_AT_ONCE = 256
 # The wall time with its field number, and the step's field number.
 _BYTES_BEFORE_STEP = 10
 
@@ -67,6 +69,11 @@ def time_of_sample(payload: bytes) -> tuple[int, float]:
 @quietly
 def encode_rows(tags: Sequence[str], rows: Array) -> bytes:
     """A summary with the histogram of each row that has a finite value."""
+    slices = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(rows), _ROWS_AT_ONCE))
+    return b"".join([_encode_few(tags[each], rows[each]) for each in slices])
+
+
+def _encode_few(tags: Sequence[str], rows: Array) -> bytes:
     exact, first, last = _triples(rows)
     compact = exact.astype(np.float32)
     # float32 halves the size, and serves unless it would merge edges or make one infinite.
