@@ -1,5 +1,7 @@
 """The kinds of model that Board must see through, in Keras 3 and in Keras 2."""
 
+import logging.handlers
+
 import numpy as np
 import pytest
 
@@ -215,7 +217,8 @@ class TensorFlowModels:
         import tensorflow as tf
 
         keras = self.keras
-        words = keras.layers.StringLookup(vocabulary=["a", "b"], name="words")
+        words = keras.layers.StringLookup(name="words")
+        words.adapt(["a", "a", "b"])  # Keras 2 then counts the vocabulary among its weights
         inputs = keras.Input((1,), dtype="string")
         outputs = keras.layers.Embedding(3, 1, name="embed")(words(inputs))
         model = self.compiled(keras.Model(inputs, outputs))
@@ -223,6 +226,16 @@ class TensorFlowModels:
         fit(model, data, callbacks=[board()])
         assert_logged(layerboard.read("run"), "words/activations", 0, [1, 2])
         assert [node.name for node in python_reader("run").graph.node][1:] == ["words", "embed"]
+
+    def test_one_model_after_another_gets_no_warning_of_retracing(self, monkeypatch):
+        import tensorflow as tf
+
+        keras, heard = self.keras, logging.handlers.BufferingHandler(1000)
+        monkeypatch.setattr(tf.get_logger(), "handlers", [heard])
+        for _ in range(5):
+            model = self.compiled(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]))
+            fit(model, normal(1, 1), normal(1, 1), [board(kinds="activations")])
+        assert not any("_Checkpoint" in each.getMessage() for each in heard.buffer)
 
     def test_raw_random_operations_keep_their_stream(self):
         import tensorflow as tf

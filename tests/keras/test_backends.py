@@ -79,6 +79,15 @@ class Torch:
         assert_logged(run, "(root)/activations", 0, np.maximum(expected, 0))
         assert run.layers[0].followed_by == "relu"
 
+    def test_a_torch_modules_parameters_keep_their_names(self):
+        import torch
+
+        wrapped = keras.layers.TorchModuleWrapper(torch.nn.Linear(4, 3), name="linear")
+        model = keras.Sequential([wrapped])
+        model.compile("sgd", "mse")
+        fit(model, *batches(PLAIN, 1), [board()])
+        assert tags_of(layerboard.read("run"), "weights") == {"linear/weights", "linear/biases"}
+
     def test_watching_makes_dynamo_compile_nothing_more(self, monkeypatch):
         import torch
 

@@ -98,8 +98,38 @@ def test_a_gan_with_its_own_step_and_two_optimizers():
     assert list(run.scalars["d_loss"].steps) == [0, 1]
     assert run.scalars["g_loss"].values[1] == pytest.approx(gan.history.history["g_loss"][0])
     assert run.scalars["layerboard/learning_rate"].values[0] == pytest.approx(LEARNING_RATE)
-    assert facts_of(run)[0].unoptimized == ["spare/weights", "spare/biases"]
+    assert facts_of(run)[0].unoptimized == []  # the spare layer is never called
     assert run.clipping == "after"
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_layer_that_no_optimizer_gets_is_at_fault_unless_it_is_a_teacher(training):
+    class Taught(Gan):
+        def maker_loss(self, noise):
+            return super().maker_loss(noise) + self.spare(noise[:, :1], training=training)[0, 0]
+
+    fit(Taught(), normal(BATCH, 4), normal(BATCH, 3), [board()])
+    expected = ["spare/weights", "spare/biases"] if training else []
+    assert facts_of(layerboard.read("run"))[0].unoptimized == expected
+
+
+if BACKEND != "jax":  # whose own steps are given their metrics' state, and pass it on by hand
+
+    def test_a_running_mean_that_is_returned_under_another_name_gives_each_steps_loss():
+        class Tracked(Gan):
+            def __init__(self):
+                super().__init__()
+                self.means = [keras.metrics.Mean(name=name) for name in ("part", "total")]
+
+            def train_step(self, data):
+                loss = data[1][0, 0]
+                self.means[0].update_state(16.0)  # which is the same, but only at first
+                self.means[1].update_state(loss)
+                return {"loss": self.means[1].result()}
+
+        losses = np.array([[16.0], [0], [2], [0]], "float32")
+        fit(Tracked(), losses, losses, [board(kinds="weights")], batch_size=1)
+        assert list(layerboard.read("run").scalars["loss"].values) == [16, 0, 2, 0]
 
 
 def test_a_step_that_calls_no_optimizer_says_that_gradients_are_missing():

@@ -1,4 +1,6 @@
 import contextlib
+import copy
+import pickle
 import sys
 
 import keras
@@ -173,6 +175,71 @@ def test_a_run_that_captures_no_step_says_so():
     with pytest.warns(LayerboardWarning, match="no training step was captured.*`every`"):
         fit(model, *batches(PLAIN, 1), [board(every=5)])
     assert list(layerboard.read("run").stats["hidden/weights"].steps) == [2]
+
+
+@pytest.mark.parametrize(
+    ("use", "why"),
+    [
+        (lambda model, x, y, each: model.evaluate(x, y, callbacks=each, verbose=0), "to `fit`"),
+        (lambda model, x, y, each: model.predict(x, callbacks=each, verbose=0), "to `fit`"),
+        (lambda model, x, y, each: fit(model, x, y, each, initial_epoch=1), "no epoch"),
+    ],
+)
+def test_a_board_that_sees_no_training_says_so(use, why):
+    model, callbacks = network(keras, PLAIN), [board(kinds="weights")]
+    with pytest.warns(LayerboardWarning, match=f"nothing was logged.*{why}"):
+        use(model, *batches(PLAIN, 1), callbacks)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_a_board_has_its_options_and_a_run_of_its_own(copied):
+    callback = board(every=2)
+    fit(network(keras, PLAIN), *batches(PLAIN, 1), [callback])
+    fit(network(keras, PLAIN), *batches(PLAIN, 3), [copied(callback)])
+    assert_follows_problem(layerboard.read("run/run_2"), PLAIN, 3, [0, 2])
+
+
+if BACKEND != "jax":  # where Keras itself loses the state of such a step
+
+    def test_ctrl_c_that_arrives_as_a_step_ends_puts_the_final_weights_after_it():
+        model = network(keras, PLAIN)
+        model.make_train_function()
+        train, calls = model.train_function, []
+
+        def interrupted(*arguments):
+            calls.append(train(*arguments))
+            if len(calls) == 3:
+                raise KeyboardInterrupt
+            return calls[-1]
+
+        model.train_function = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            fit(model, *batches(PLAIN, 4), [board(every=100)])
+        run = layerboard.read("run")
+        assert list(run.stats["hidden/weights"].steps) == [0, 3]
+        assert_logged(run, "hidden/weights", 3, PLAIN.expected(3)[3]["hidden/weights"])
+
+
+def test_a_metric_with_a_value_per_class_is_logged_as_its_mean():
+    model = network(keras, PLAIN, metrics=[keras.metrics.F1Score(name="f1")])
+    x, y = batches(PLAIN, 1)
+    history = fit(model, x, np.eye(3)[y.argmax(1)], [board(kinds="weights")])
+    per_class = keras.ops.convert_to_numpy(history.history["f1"][0])
+    assert per_class.std() > 0
+    assert layerboard.read("run").scalars["epoch/f1"].values == pytest.approx([per_class.mean()])
+
+
+def test_an_optimizer_whose_methods_take_more_arguments():
+    class Verbose(keras.optimizers.SGD):
+        def apply(self, grads, trainable_variables=None, note=None):
+            return super().apply(grads, trainable_variables)
+
+        def apply_gradients(self, grads_and_vars):
+            return self.apply(*zip(*grads_and_vars, strict=True), note="a step")
+
+    model = network(keras, PLAIN, Verbose(LEARNING_RATE), run_eagerly=True)
+    fit(model, *batches(PLAIN, 1), [board()])
+    assert_follows_problem(layerboard.read("run"), PLAIN, 1, [0])
 
 
 def test_without_replay_an_execution_of_several_steps_gives_its_first_weights():

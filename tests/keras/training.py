@@ -157,6 +157,7 @@ class Training:
         assert (
             list(run.stats["dense/activations"].steps) == list(run.scalars["loss"].steps) == [0, 1]
         )
+        assert_logged(run, "dense/weights", 2, model.get_weights()[0])
 
     def test_backup_and_restore_resumes_the_run(self):
         def interrupt(epoch, logs=None):
@@ -182,6 +183,7 @@ class Training:
             fit(model, *batches(poisoned, 4), [board(on_finding=stop)])
         assert int(model.optimizer.iterations.numpy()) == 2
         assert np.isnan(model.get_weights()[0]).any()
+        assert list(layerboard.read("run").stats["hidden/weights"].steps) == [0, 1, 2]
 
     def test_a_nan_loss_between_samples_sets_off_a_sample(self):
         callback = board(every=100)

@@ -33,13 +33,27 @@ class TestTraining(training.Training, training.Replaying, training.Mirrored):
     compiling = {"jit_compile": True}  # noqa: RUF012
     test_a_model_is_whole_after_on_finding_has_stopped_its_run = None
     test_a_nan_loss_between_samples_sets_off_a_sample = None
-    test_executions_of_several_steps_train_as_they_would_unwatched = None
 
 
 def test_an_optimizer_of_the_older_kind():
     model = network(tf_keras, PLAIN, tf_keras.optimizers.legacy.SGD(LEARNING_RATE))
     fit(model, *batches(PLAIN, 2), [board()])
     assert_follows_problem(layerboard.read("run"), PLAIN, 2, [0, 1])
+
+
+def test_the_backends_noise_takes_no_further_seed_from_numpy():
+    class Sampling(tf_keras.layers.Layer):
+        def call(self, x):
+            return x + tf_keras.backend.random_normal(tf.shape(x))
+
+    def next_draw(*callbacks):
+        tf_keras.utils.set_random_seed(0)
+        model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(3), Sampling()])
+        model.compile("sgd", "mse")
+        fit(model, *batches(PLAIN, 1), callbacks)
+        return np.random.random()  # noqa: NPY002
+
+    assert next_draw(board()) == next_draw()
 
 
 def test_a_step_of_the_users_own_with_python_control_flow_and_two_optimizers():

@@ -19,8 +19,7 @@ with needs("keras", "keras"):
         from keras.callbacks import Callback
 
 if TYPE_CHECKING:
-    from importlib.util import find_spec
-from typing_extensions import Unpack
+    from typing_extensions import Unpack
 
 Logs = Mapping[str, Any] | None
 
@@ -37,7 +36,8 @@ class Board(Callback):  # type: ignore[misc]
 
     def __init__(self, logdir: Any = None, /, **options: "Unpack[Keywords]") -> None:
         super().__init__()
-        self._recorder = Recorder(Options.parse({"logdir": logdir, **options}), "keras")
+        self._given: dict[str, Any] = {"logdir": logdir, **options}
+        self._recorder = Recorder(Options.parse(self._given), "keras")
         # `Callback.model` makes JAX wait for its state at every read.
         self._fitted: Any = None
         self._training: Training | None = None
@@ -45,6 +45,13 @@ class Board(Callback):  # type: ignore[misc]
         self._stage = "idle"
         # Keras 2 would otherwise fetch every batch's logs for us.
         self._supports_tf_logs = True
+
+    # Tuners copy their callbacks for each trial. A copy has the options, and a run of its own.
+    def __getstate__(self) -> dict[str, Any]:
+        return self._given
+
+    def __setstate__(self, given: dict[str, Any]) -> None:
+        Board.__init__(self, **given)
 
     @property
     def logdir(self) -> str:
@@ -82,8 +89,21 @@ class Board(Callback):  # type: ignore[misc]
                 self._training.end_epoch(logs or {})
 
     def on_train_end(self, logs: Logs = None) -> None:
+        if self._stage == "starting":
+            self._warn_if_unused("`fit` ran no epoch. Check `epochs` and `initial_epoch`.")
         self._finish()
         self._recorder.deliver()
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._stage == "idle":
+            self._warn_if_unused("Board follows training alone, so pass it to `fit`.")
+
+    def on_predict_begin(self, logs: Logs = None) -> None:
+        self.on_test_begin()
+
+    def _warn_if_unused(self, why: str) -> None:
+        if not self._recorder.started:
+            self._recorder.notices.warn(f"nothing was logged. {why}")
 
     def _attach(self) -> None:
         training = self._training

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from layerboard.keras import flow, taps
@@ -40,6 +40,7 @@ class _Frame:
     reads: list[Hashable]
     # What a block was given or got from its sublayers. Any other output of it is new.
     old: set[Hashable]
+    in_training: bool
 
 
 def as_it_is(tensor: Any, unit_axis: int | None = None) -> Any:
@@ -66,6 +67,7 @@ class Capture:
         self._visits: list[flow.Visit] = []
         self._inputs: dict[Hashable, str] = {}
         self._outputs_of: Counter[str] = Counter()
+        self._in_training: set[str] = set()
         self._strangers: set[int] = set()
         self._rematerialized: set[int] = set()
         self._channels_first = False
@@ -77,7 +79,8 @@ class Capture:
         return taps.listening(self, subject.library.layers.Layer, subject.optimizers.all)
 
     def flow(self) -> flow.Flow:
-        return flow.observed(self._visits, self._inputs, self._graph)
+        observed = flow.observed(self._visits, self._inputs, self._graph)
+        return replace(observed, in_training=self._in_training)
 
     def on_call(
         self,
@@ -124,14 +127,21 @@ class Capture:
         if self._frames and self._frames[-1].place.layer is layer:
             return None  # an override that calls the base class's method again
         place = self._place_of(layer)
-        if place is None or place.inner or self._is_recomputed(place):
+        if place is None:
+            return None
+        in_training = inputs[1].get("training") is not False and (
+            not self._frames or self._frames[-1].in_training
+        )
+        if in_training:
+            self._in_training.add(place.name)
+        if place.inner or self._is_recomputed(place):
             return None
         if self._subject.private.recomputes(layer):
             self._rematerialized.add(id(layer))
         reads = self._nodes(inputs)
         if place.parent is None:
             self._name_inputs(inputs[0][:1])
-        return _Frame(place, reads, set(reads))
+        return _Frame(place, reads, set(reads), in_training)
 
     def _place_of(self, layer: Any) -> Place | None:
         structure = self._subject.structure

@@ -17,6 +17,8 @@ class Clock:
         # A skipped micro-batch puts off the update, which only the optimizer knows.
         self._asks_always = self.micro_batches > 1 and subject.optimizers.scales_dynamically
         self.batches = 0
+        # How far `batches` is ahead of the optimizers, which a recompile has reset.
+        self._lead = 0
         self._marked: list[int] | None = None
 
     @property
@@ -25,10 +27,15 @@ class Clock:
 
     def set(self, not_before: int) -> None:
         """Take the step from the optimizers. A recompile resets them, hence `not_before`."""
-        # An optimizer may be unused, or be applied several times in a step.
-        counted = min(filter(None, self._counts()), default=0)
+        counted = self._counted()
         step, within = divmod(counted, self.micro_batches)
         self.batches = max(step, not_before) * self.micro_batches + within
+        self._lead = self.batches - counted
+
+    def recount(self, most_batches: int) -> None:
+        """Add what an interrupted execution has done. A compiled one runs on to its end."""
+        uncounted = self._counted() + self._lead - self.batches
+        self.batches += max(0, min(most_batches, uncounted))
 
     def upcoming(self, batches: int) -> range:
         """The steps that the next `batches` belong to."""
@@ -53,6 +60,10 @@ class Clock:
             moved = [now - then for now, then in zip(self._counts(), self._marked, strict=True)]
             most_batches = min(most_batches, max(moved))
         self.batches += most_batches
+
+    def _counted(self) -> int:
+        # An optimizer may be unused, or be applied several times in a step.
+        return min(filter(None, self._counts()), default=0)
 
     def _counts(self) -> list[int]:
         counts = []

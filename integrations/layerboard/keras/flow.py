@@ -64,6 +64,8 @@ class Flow:
     shapes: dict[str, Shape] = field(default_factory=dict)
     # The activation function that the model's code applies to a layer's output.
     followed_by: dict[str, str] = field(default_factory=dict)
+    # The layers that were called other than with `training=False`, as a teacher is.
+    in_training: set[str] = field(default_factory=set)
 
 
 def observed(visits: Sequence[Visit], inputs: dict[Hashable, str], graph: Graph) -> Flow:

@@ -17,8 +17,10 @@ Part = tuple[Tally | None, Tally, Mapping[str, Any]]
 class Losses:
     def __init__(self, subject: Subject, engine: Engine, recorder: Recorder) -> None:
         self._subject, self._engine, self._recorder = subject, engine, recorder
-        # For each loss in the logs, where the running means of its name are in a tally.
+        # For each loss in the logs, where its running means are in a tally.
         self._positions: dict[str, list[int]] | None = None
+        # The losses that have no running mean of their name, and may be one of another.
+        self._renamed: set[str] = set()
         self._tally: Callable[[], Tally] = lambda: tuple
         self._before: Tally | None = None
         self._parts: list[Part] = []
@@ -61,18 +63,31 @@ class Losses:
         model, mean = self._subject.model, self._subject.library.metrics.Mean
         names = ["loss"] if "loss" in logs else [each for each in logs if "loss" in each.lower()]
         self._positions = {name: [] for name in names if not _is_array(logs[name])}
+        means = {id(each): each for each in model.metrics if isinstance(each, mean)}.values()
+        # Keras 3 has a mean called "loss" even where the step leaves it unused.
+        used = {each.name for each in means if self._read(each)[1]}
+        self._renamed = self._positions.keys() - used
         variables: list[Any] = []
-        for metric in {id(each): each for each in model.metrics}.values():
-            if isinstance(metric, mean) and metric.name in self._positions:
-                self._positions[metric.name].append(len(variables))
-                variables += [metric.total, metric.count]
+        for name, positions in self._positions.items():
+            shown = self._engine.number(logs[name]) if name in self._renamed else math.nan
+            for each in means:
+                if each.name == name or _is_mean(shown, *self._read(each)):
+                    positions.append(len(variables))
+                    variables += [each.total, each.count]
         self._tally = self._engine.tallier(variables) if variables else lambda: tuple
+
+    def _read(self, mean: Any) -> list[float]:
+        engine = self._engine
+        return [engine.number(engine.value(each)) for each in (mean.total, mean.count)]
 
     def _loss(self, name: str, positions: Sequence[int], parts: Sequence[Part]) -> float:
         total = count = 0.0
         for before, after, logs in parts:
             ends = after()
             starts = before() if before else [0.0] * len(ends)
+            if name in self._renamed:  # two means that started out equal may have parted
+                shown = self._engine.number(logs[name])
+                positions = [at for at in positions if _is_mean(shown, *ends[at : at + 2])]
             if weight := sum(ends[at + 1] - starts[at + 1] for at in positions):
                 total += sum(ends[at] - starts[at] for at in positions)
                 count += weight
@@ -86,6 +101,10 @@ def _started_finite(positions: Sequence[int], parts: Sequence[Part]) -> bool:
     """A total that is NaN or infinite stays so all epoch, and says nothing about later steps."""
     before = parts[0][0]
     return before is None or all(math.isfinite(before()[at]) for at in positions)
+
+
+def _is_mean(value: float, total: float, count: float) -> bool:
+    return count > 0 and math.isclose(value, total / count, rel_tol=1e-6)
 
 
 def _evaluated(losses: Mapping[str, Callable[[], float]]) -> dict[str, float]:

@@ -9,6 +9,7 @@ from layerboard.keras.engine import Engine
 from layerboard.keras.optimizers import unwrapped
 from layerboard.keras.structure import Weight
 from layerboard.keras.subject import Subject
+from layerboard.layers import ROOT
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.recorder.tabulate import total_norm
@@ -95,9 +96,10 @@ class Sampler:
         for weight in weights if gradients else ():
             if (gradient := gradients.get(weight.id)) is not None:
                 sample.gradients[weight.id] = gradient
-            elif weight.trainable:
-                handed = weight.id in gradients
-                (sample.disconnected if handed else sample.unoptimized).append(weight.id)
+            elif weight.trainable and weight.id in gradients:
+                sample.disconnected.append(weight.id)
+            elif weight.trainable and self._is_meant_to_learn(weight):
+                sample.unoptimized.append(weight.id)
         facts = sample.facts
         if readings := [each for each in gradients.values() if each is not None]:
             facts.gradient_norm = total_norm(stack(readings))
@@ -132,6 +134,11 @@ class Sampler:
 
     def _logged_weights(self) -> list[Weight]:
         return [each for each in self._subject.structure.weights.values() if each.logged]
+
+    def _is_meant_to_learn(self, weight: Weight) -> bool:
+        """Keras's guides leave a teacher, or a network for evaluation, trainable but untrained."""
+        seen, (layer, _) = self._subject.flow, weight.id
+        return seen is None or layer == ROOT or layer in seen.in_training
 
     def _learning_rate(self) -> float | None:
         subject, optimizer = self._subject, unwrapped(self._subject.optimizers.first)

@@ -111,17 +111,27 @@ class Structure:
     def _add_weights(self, place: Place) -> None:
         """The sublayers have claimed theirs, so what is left is the layer's own."""
         names: set[str] = set()
+        in_torch = self._names_in_torch(place.layer)
         for variable in _weights_of(place.layer, "weights"):
             key = id(variable)
             if key in self.weights or key in self._not_parameters:
                 continue
             name = variable.name.rpartition("/")[2].partition(":")[0]
+            if in_torch:
+                name = in_torch.get(id(variable.value), name)
             if key not in self._trainable and _is_state(place.layer, variable, name):
                 self._not_parameters.add(key)
                 continue
             identity = (place.name, _unused(name, names))
             self.weights[key] = Weight(identity, variable, key in self._trainable, place.logged)
             place.weights.append(self.weights[key])
+
+    def _names_in_torch(self, layer: Any) -> dict[int, str]:
+        """Keras only numbers the parameters of a torch module, and does so across the process."""
+        wrapper: Any = getattr(self._library.layers, "TorchModuleWrapper", ())
+        if not isinstance(layer, wrapper):
+            return {}
+        return {id(each): name for name, each in layer.module.named_parameters()}
 
 
 def is_from_keras(kind: type) -> bool:
@@ -134,7 +144,8 @@ def dtype_name(dtype: Any) -> str:
 
 def _weights_of(layer: Any, which: str) -> list[Any]:
     try:
-        return list(getattr(layer, which))
+        # Keras 2 lists a vocabulary, which is no variable, among the weights.
+        return [each for each in getattr(layer, which) if hasattr(each, "assign")]
     except ValueError:  # how Keras 2 says that a model is not built yet
         return []
 

@@ -73,6 +73,11 @@ def patched(owner: Any, name: str, wrap: Callable[[Any, Method], Method]) -> Ite
                 _put(owner, name, _patches.pop(key).original)
 
 
+def is_listening() -> bool:
+    """Whether this thread is running a step that is listened to."""
+    return bool(_listeners())
+
+
 def _put(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, type):
         delattr(owner, name) if value is None else setattr(owner, name, value)
@@ -109,17 +114,17 @@ def _tap_stateless_call(_: type, original: Method) -> Method:
 
 
 def _tap_apply(optimizer: Any, original: Method) -> Method:
-    def apply(grads: Any, trainable_variables: Any = None) -> Any:
+    def apply(grads: Any, trainable_variables: Any = None, *args: Any, **kwargs: Any) -> Any:
         variables = None if trainable_variables is None else list(trainable_variables)
-        call = partial(original, grads, variables)
+        call = partial(original, grads, variables, *args, **kwargs)
         return _heard("on_apply", call, optimizer, None, grads, variables)
 
     return apply
 
 
 def _tap_stateless_apply(optimizer: Any, original: Method) -> Method:
-    def stateless_apply(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
-        call = partial(original, optimizer_variables, grads, trainable_variables)
+    def stateless_apply(optimizer_variables: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(original, optimizer_variables, grads, *args, **kwargs)
         return _heard("on_apply", call, optimizer, optimizer_variables, grads, None)
 
     return stateless_apply

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from layerboard.devices.tensorflow import Meter
+from layerboard.keras import taps
 from layerboard.keras.capture import Capture, Seen
 from layerboard.keras.engine import Arguments, Engine, Replay, Tally
 from layerboard.keras.flow import Graph
@@ -129,7 +132,8 @@ class TensorFlowEngine(Engine):
         def on_replica(data: Any) -> dict[Any, Any]:
             capture = Capture(subject, _Operations(), applies=applies)
             captures.append(capture)
-            with capture.listening():
+            sparing = _sparing_numpys_stream if subject.is_keras_2 else contextlib.nullcontext
+            with capture.listening(), sparing():
                 step(data)
             return capture.seen.gradients
 
@@ -150,7 +154,9 @@ class TensorFlowEngine(Engine):
             subject = self._subject
             owners = [self._model, *self._model.metrics, *subject.optimizers.all]
             held = [each for owner in owners for each in _variables_of(owner)]
-            if not subject.is_keras_2:
+            if subject.is_keras_2:  # which lists a vocabulary among them
+                held = [each for each in held if isinstance(each, tf.Variable)]
+            else:
                 held = [each.value for each in held]
             # A function's own list has those that nothing holds, such as a global generator's.
             known = [*held, *getattr(function, "variables", ())]
@@ -184,8 +190,10 @@ class _Checkpoint:
         def save() -> list[Any]:
             return [each.read_value() for each in variables]
 
-        self.save: Callable[[], list[Any]] = tf.function(save, autograph=False)
-        self.restore: Callable[[Sequence[Any]], None] = tf.function(restore, autograph=False)
+        # Traced here, or TensorFlow would warn of retracing once a process has had a few models.
+        specs = [tf.TensorSpec(each.shape, each.dtype) for each in variables]
+        self.save = tf.function(save, autograph=False).get_concrete_function()
+        self.restore = tf.function(restore, autograph=False).get_concrete_function(specs)
 
 
 class _Operations(Graph):
@@ -222,6 +230,22 @@ class _Operations(Graph):
 
     def operation(self, node: Any) -> str:
         return str(node.deref().op.type)
+
+
+def _sparing_numpys_stream() -> AbstractContextManager[None]:
+    """Keras 2's `backend.random_normal` and its like draw a seed from NumPy as they are traced.
+
+    Putting the state back afterwards would repeat what a data loader has drawn in the meantime.
+    """
+    spare = np.random.RandomState(0)
+
+    def diverted(_: Any, randint: taps.Method) -> taps.Method:
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            return (spare.randint if taps.is_listening() else randint)(*args, **kwargs)
+
+        return draw
+
+    return taps.patched(np.random, "randint", diverted)
 
 
 def _only_read_by(function: Any) -> set[int]:

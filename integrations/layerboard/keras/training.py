@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from layerboard.keras.capture import Capture, Seen
 from layerboard.keras.clock import Clock
 from layerboard.keras.engine import Arguments, Engine
@@ -77,8 +79,8 @@ class Training:
         self._catch_up()
         values = {}
         for name, value in logs.items():
-            with contextlib.suppress(TypeError, ValueError):  # a metric need not be one number
-                values[f"epoch/{name}"] = float(value)
+            with contextlib.suppress(TypeError, ValueError):  # a callback may add anything
+                values[f"epoch/{name}"] = _mean_of(value)
         self._recorder.scalars(max(self.step - 1, 0), values, quiet=True)
 
     def end(self) -> None:
@@ -101,9 +103,13 @@ class Training:
             return result
         except StopIteration:
             raise
-        except BaseException:
-            if execution and execution.done:
+        except BaseException as error:
+            done = execution is not None and execution.done
+            if done:
                 self._hand_back()
+            # Other errors may only mean that the data has run out, and `fit` then goes on.
+            if done or isinstance(error, KeyboardInterrupt):
+                self._end_early(counted=done)
             self._recorder.flush()
             raise
         finally:
@@ -222,6 +228,20 @@ class Training:
             if execution.span > 1 and not self._engine.takes_freely:
                 self._clock.advance(execution.span)  # some of its batches may have been trained on
 
+    def _end_early(self, counted: bool) -> None:
+        """Write the final weights now, as a notebook's process does not exit."""
+        if self._engine.only_process:  # the others may not be there to join in
+            # The state may be gone. It is tried again at exit, where a failure is reported.
+            with contextlib.suppress(Exception):
+                if not counted:
+                    self._clock.recount(self._engine.span())
+                self.end()
+
     def _hand_back(self) -> None:
         with self._notices.guard("give the model its state back"):
             self._engine.hand_back()
+
+
+def _mean_of(metric: Any) -> float:
+    """One number for a metric that has one per class, as in Keras's progress bar."""
+    return float(np.mean(metric.tolist() if hasattr(metric, "tolist") else metric))
