@@ -9,6 +9,10 @@ from functools import partial
 from types import FrameType, TracebackType
 
 STRICT_HINT = "Pass strict=True to see the traceback."
+_NOT_THE_USER = frozenset(
+    {"layerboard", "contextlib", "torch", "lightning", "pytorch_lightning"}
+    | {"keras", "tf_keras", "tensorflow", "jax"}
+)
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -23,12 +27,12 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """Warn at the line that called into layerboard.
+    """Warn at the user's own line, such as the one that calls `fit` or `optimizer.step`.
 
     Python's record of warnings given is left out, or a notebook's second run would get none.
     """
     frame = sys._getframe()
-    while frame.f_back and _module_of(frame).partition(".")[0] == "layerboard":
+    while frame.f_back and _module_of(frame).partition(".")[0] in _NOT_THE_USER:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno or 0, _module_of(frame)
     warnings.warn_explicit(_line(message), LayerboardWarning, *place)

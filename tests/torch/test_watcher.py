@@ -223,3 +223,19 @@ def test_a_missing_private_name_costs_one_warning_and_only_what_needs_it():
     assert result.stderr.count("lacks torch._C._current_graph_task_id, so activations") == 1
     assert_solves_problem(run, 3, skip="activations")
     assert "hidden/activations" not in run.stats
+
+
+def test_filters_that_leave_nothing_are_named_as_the_cause():
+    watcher = watching(model := problem_model(), exclude="*")
+    train(model, problem_optimizer(model), 1)
+    with pytest.warns(LayerboardWarning, match="nothing to log: check include="):
+        watcher.close()
+
+
+def test_a_finding_points_at_the_users_line():
+    optimizer = problem_optimizer(model := problem_model())
+    with watching(model):
+        model(problem_batch(0)[0] * torch.nan).sum().backward()
+        with pytest.warns(LayerboardWarning, match="non-finite") as caught:
+            optimizer.step()
+    assert caught[0].filename == __file__

@@ -48,7 +48,7 @@ class Recorder:
         self._undelivered: list[Finding] = []
         # The latest table's step, and whether it is a full sample, which may follow final weights.
         self._reached = (-1, True)
-        self._captured = False
+        self._was_sampled = self._captured = False
         self._search = NanSearch(options.trace_nan)
 
     @property
@@ -110,6 +110,7 @@ class Recorder:
             table, measured = self._tabulator.table(sample)
             is_news = self._search.examine(table)
             is_wanted = is_news or table.facts.final or self.is_scheduled(table.step)
+            self._was_sampled |= not table.facts.final
             if not is_wanted or not len(table.rows):
                 return
             self._reached = position
@@ -149,6 +150,8 @@ class Recorder:
         self.writer.close()
         self._warn_of_unmatched_patterns()
         if not self._captured:
+            if self._was_sampled:
+                hint = "There was nothing to log: check include=, exclude= and kinds=."
             self.notices.warn(f"no training step was captured in {self.logdir}. {hint}".strip())
 
     def _warn_of_unmatched_patterns(self) -> None:

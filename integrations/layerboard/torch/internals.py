@@ -79,7 +79,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule)  # type: ignore[attr-defined]
+    return isinstance(module, torch.jit.ScriptModule)
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
