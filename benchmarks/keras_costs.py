@@ -56,7 +56,7 @@ class Clock(keras.callbacks.Callback):
 
 def time_steps(name, steps, options):
     model, x, y = build(name)
-    stopwatch = measure.Stopwatch()
+    stopwatch = measure.Stopwatch(name)
     callbacks = [Clock(stopwatch)]
     if options is not None:
         callbacks.append(board := Board(strict=True, **options))
@@ -76,7 +76,7 @@ def against_the_stock_callback(name):
     stock = keras.callbacks.TensorBoard("stock", histogram_freq=1, write_graph=False)
     stock.set_model(model)
     theirs = measure.best(lambda: stock.on_epoch_end(0), 3)
-    ours = measure.sample_cost(time_steps(name, 61, {"every": 2, "kinds": "weights"}))[1]
+    ours = measure.sample_cost(time_steps(name, 81, {"every": 2, "kinds": "weights"}))[1]
     figure = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.0f} ms"
     report(
         f"{name}: weights alone, against keras.callbacks.TensorBoard",
@@ -87,7 +87,7 @@ def against_the_stock_callback(name):
 
 
 def main():
-    measure.report_adapter(time_steps, 0.02, steps=(25, 25, 61))
+    measure.report_adapter(time_steps, 0.02, steps=(41, 25, 61))
     if keras.backend.backend() == "tensorflow":
         for name in measure.MODELS:
             against_the_stock_callback(name)

@@ -25,7 +25,7 @@ class Classifier(pl.LightningModule):
 def time_steps(name, steps, options):
     net, x, y = build(name)
     logger = TensorBoardLogger("stock") if options is None else BoardLogger(strict=True, **options)
-    stopwatch = measure.Stopwatch()
+    stopwatch = measure.Stopwatch(name)
     stopwatch.flush = logger.experiment.flush
     clock = LambdaCallback(on_train_batch_start=stopwatch, on_train_epoch_end=stopwatch)
     quiet = dict.fromkeys(

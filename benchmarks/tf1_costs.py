@@ -44,7 +44,7 @@ def deep(depth=100):
 
 def time_steps(name, steps, options):
     build = {"cnn": cnn, "transformer": transformer, "deep": deep, "tiny": lambda: deep(1)}[name]
-    stopwatch = measure.Stopwatch()
+    stopwatch = measure.Stopwatch(name)
     with tf.Graph().as_default(), tf.Session() as session:
         logits, feed = build()
         labels = RANDOM.integers(logits.shape[-1], size=logits.shape[:-1])

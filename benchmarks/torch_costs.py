@@ -32,7 +32,7 @@ def train(model, x, y, steps, stopwatch, around=lambda step: contextlib.nullcont
 
 def time_steps(name, steps, options):
     model, x, y = build(name)
-    stopwatch = measure.Stopwatch()
+    stopwatch = measure.Stopwatch(name)
     if options is None:
         return train(model, x, y, steps, stopwatch)
     with watch(model, strict=True, **options) as watcher:
