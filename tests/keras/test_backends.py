@@ -106,9 +106,9 @@ class Torch:
         assert 0 < compiled == len(graphs)
         assert list(layerboard.read("run").stats["output/activations"].steps) == [3, 4, 5]
 
-    def test_only_the_first_process_writes_and_its_gradients_are_the_average(self):
+    def test_the_first_process_writes_the_average_gradient_and_can_stop_both(self):
         script = """
-            import os, keras, torch
+            import os, sys, warnings, keras, torch
             from tests.keras.harness import board, fit, network
             from tests.support.problem import Problem
 
@@ -116,6 +116,17 @@ class Torch:
             torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
             x, y = Problem().batch(0)
             fit(network(keras, Problem()), x[rank::2], y[rank::2], [board()])
+
+            def stop(finding):
+                raise LookupError(finding.rule)
+
+            stopping = board(logdir="stopped", on_finding=stop)
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    fit(network(keras, Problem()), x * float("nan"), y, [stopping])
+            except (LookupError, RuntimeError) as error:
+                print(repr(error), file=sys.stderr)
             torch.distributed.destroy_process_group()
         """
         ranks = [python(script, RANK=rank, GLOO_SOCKET_IFNAME="lo") for rank in "01"]
@@ -125,6 +136,8 @@ class Torch:
             for each in ranks:
                 each.kill()
         assert ["layerboard:" in each for each in said] == [True, False], said
+        assert "LookupError('non-finite')" in said[0]
+        assert "on_finding stopped the run on rank 0" in said[1]
         assert len(os.listdir("run")) == 1
         tag = "hidden/weights/gradients"
         assert_logged(layerboard.read("run"), tag, 0, PLAIN.expected(1)[0][tag])

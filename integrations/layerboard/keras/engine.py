@@ -66,6 +66,10 @@ class Engine:
     def hand_back(self) -> None:
         """Make the model whole for the user, who may not let Keras get the result."""
 
+    def run_on_first(self, action: Callable[[], None]) -> None:
+        """Run what only the first process has to do. If it raises, so should the others."""
+        action()
+
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         """The batches of an execution, and arguments that give Keras those same batches."""
         raise NotImplementedError

@@ -25,9 +25,20 @@ class TorchEngine(Engine):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.first_process = torch.distributed.get_rank() == 0
             self.only_process = torch.distributed.get_world_size() == 1
+        self._ranks = None
+        if not self.only_process:
+            from layerboard.torch.ranks import Ranks  # only now, as it loads the compiler
+
+            self._ranks = Ranks("keras", torch.distributed.get_rank())
         self._devices = {each.value.device for each in self._model.variables}
         self._devices.discard(torch.device("cpu"))
         self.runs_ahead = bool(self._devices)
+
+    def run_on_first(self, action: Callable[[], None]) -> None:
+        if self._ranks is None:
+            action()
+        else:
+            self._ranks.run_on_first(action)
 
     def split(self, arguments: Arguments) -> Sequence[Arguments]:
         return [([batch],) for batch in arguments[0]]

@@ -140,10 +140,9 @@ class Training:
         execution.done = True
         with self._step_guard:
             self._conclude(execution, self._engine.leave(result))
-        if execution.samples:
-            if self._recorder.options.on_finding:
-                self._hand_back()
-            self._recorder.deliver()
+        if execution.samples and self._recorder.options.on_finding:
+            self._hand_back()
+            self._engine.run_on_first(self._recorder.deliver)
         return result
 
     def _plan(self, execution: _Execution) -> bool:
