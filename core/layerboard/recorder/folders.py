@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from layerboard.events import files
 from layerboard.notices import say
@@ -23,7 +23,7 @@ def claim(logdir: str, step: int, is_default: bool) -> Iterator[str]:
     """The folder for a run that starts at `step`. Put its first file there before leaving."""
     with _locked(os.path.dirname(logdir) if is_default else logdir):
         try:
-            folder = _unused(logdir) if is_default else _numbered(logdir, is_new=step == 0)
+            folder = unused(logdir) if is_default else _numbered(logdir, is_new=step == 0)
         except OSError as error:
             folder = logdir  # the first write will report it
             if files.is_remote(logdir):
@@ -37,13 +37,14 @@ def newest_run(logdir: str) -> str:
     return _numbered(logdir, is_new=False)
 
 
+def unused(folder: str, is_taken: Callable[[str], object] = files.event_files) -> str:
+    """The first of `folder`, `folder_2`, `folder_3` … that is not taken."""
+    names = itertools.chain([folder], (f"{folder}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if not is_taken(name))
+
+
 def _now() -> str:
     return time.strftime("%Y-%m-%d_%H-%M-%S")
-
-
-def _unused(logdir: str) -> str:
-    names = itertools.chain([logdir], (f"{logdir}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if not files.event_files(name))
 
 
 def _numbered(logdir: str, is_new: bool) -> str:
