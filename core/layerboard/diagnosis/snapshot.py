@@ -11,7 +11,7 @@ import numpy as np
 from layerboard.diagnosis.network import Network
 from layerboard.events.table import DTYPES, Table
 from layerboard.stats.reading import Array
-from layerboard.stats.units import FOLLOWED_UNITS, followed_count
+from layerboard.stats.units import followed_count
 
 FLOAT16, BFLOAT16 = DTYPES.index("float16"), DTYPES.index("bfloat16")
 # A layer is followed unit by unit while more than this share of its units is silent.
@@ -33,17 +33,23 @@ class Columns:
     def __init__(self, rows: Array, positions: Array) -> None:
         self._rows, self._positions = rows, positions
         self.logged = positions >= 0
-        self._is_complete = bool(self.logged.all())
+        self._missing = len(positions) - np.count_nonzero(self.logged)
 
     def __getattr__(self, statistic: str) -> Array:
         if statistic not in (self._rows.dtype.names or ()):
             raise AttributeError(statistic)
-        stored = self._rows[statistic] if len(self._rows) else np.zeros(1)
-        column: Array = stored[self._positions].astype(np.float64, copy=False)
-        if not self._is_complete:
-            column[~self.logged] = np.nan
+        if self._missing == len(self.logged):
+            column: Array = self._unknown
+        else:
+            column = self._rows[statistic][self._positions].astype(np.float64, copy=False)
+            if self._missing:
+                column[~self.logged] = np.nan
         setattr(self, statistic, column)
         return column
+
+    @cached_property
+    def _unknown(self) -> Array:
+        return np.full(len(self.logged), np.nan)
 
     @cached_property
     def rms(self) -> Array:
@@ -131,9 +137,9 @@ class Past:
         self.best_share_updated = np.full(parameters, np.nan)
         self.last_gradient_step = np.full(parameters, np.nan)
         # By output, for how many inputs most of its units have been silent, and for how many of
-        # those each followed unit has.
+        # those each followed unit has. Units get their columns when first needed.
         self.quiet_inputs = np.zeros(outputs)
-        self.silent_inputs = np.zeros((outputs, FOLLOWED_UNITS))
+        self.silent_inputs = np.zeros((outputs, 0))
 
     @property
     def is_from_start(self) -> bool:
@@ -168,6 +174,8 @@ class Past:
         self.quiet_inputs[~quiet & units.logged] = 0
         if len(outputs := np.flatnonzero(quiet)):
             inputs, silent = now.inputs_per_unit[outputs], now.silent(outputs)
+            if (more := silent.shape[1] - self.silent_inputs.shape[1]) > 0:
+                self.silent_inputs = np.pad(self.silent_inputs, ((0, 0), (0, more)))
             counts = self.silent_inputs[:, : silent.shape[1]]
             before = counts[outputs] * (self.quiet_inputs[outputs, None] > 0)
             counts[outputs] = (before + inputs[:, None]) * silent

@@ -80,8 +80,8 @@ def saturation(now: Snapshot, past: Past) -> Symptom | None:
         networks, 2010.
     """
     outputs = now.network.outputs
-    judged = np.flatnonzero(outputs.is_bounded & outputs.is_hidden & ~outputs.is_frozen)
-    if not len(judged):
+    can_saturate = outputs.is_bounded & outputs.is_hidden & ~outputs.is_frozen
+    if not len(judged := np.flatnonzero(can_saturate & now.activations.logged)):
         return None
     slope = _mean_slope(now, judged)
     if not len(near := np.flatnonzero(slope < 1.5 * FLAT_FROM_START)):

@@ -14,7 +14,7 @@ from layerboard.stats.reading import BUCKETS, Array, edges, finite_count, quietl
 # Starts the event that holds a sample's histograms, so a reader can pass over it unparsed.
 SAMPLE_MARK: bytes = Event(source_metadata={"writer": "layerboard"}).SerializeToString()
 
-_VALUE_FIELD, _TENSOR_FIELD, _CONTENT_FIELD = 1, 8, 4
+_VALUE_FIELD, _TAG_FIELD, _TENSOR_FIELD, _CONTENT_FIELD = 1, 1, 8, 4
 _PLAIN_BUCKET_BYTES = 12
 # So that the arrays in between stay in the cache, however large the model.
 _ROWS_AT_ONCE = 256
@@ -74,36 +74,37 @@ def encode_rows(tags: Sequence[str], rows: Array) -> bytes:
 
 
 def _encode_few(tags: Sequence[str], rows: Array) -> bytes:
-    exact, first, last = _triples(rows)
-    compact = exact.astype(np.float32)
+    bounds, counts, first, last = _buckets(rows)
+    narrow = bounds.astype(np.float32)
     # float32 halves the size, and serves unless it would merge edges or make one infinite.
-    body = compact[:, 1:-1]
-    apart = (body[..., 0] < body[..., 1]).all(axis=1) | (rows["min"] == rows["max"])
-    fits = apart & np.isfinite(compact[:, 0, 0]) & np.isfinite(compact[:, -1, 1])
+    apart = (narrow[:, 1:-2] < narrow[:, 2:-1]).all(axis=1) | (rows["min"] == rows["max"])
+    fits = apart & np.isfinite(narrow[:, 0]) & np.isfinite(narrow[:, -1])
 
-    data, pieces = compact.tobytes(), []
+    data, pieces = _triples(narrow, counts).tobytes(), []
     starts = (np.arange(len(rows)) * BUCKETS + first) * _PLAIN_BUCKET_BYTES
-    sizes = np.where(finite_count(rows) > 0, last - first, 0)
     for row, (tag, start, size, plain) in enumerate(
-        zip(tags, starts.tolist(), sizes.tolist(), fits.tolist(), strict=True)
+        zip(tags, starts.tolist(), (last - first).tolist(), fits.tolist(), strict=True)
     ):
         if size and plain:
-            pieces.append(_prefix(tag, size, 4))
-            pieces.append(data[start : start + size * _PLAIN_BUCKET_BYTES])
+            name = utf8(tag)
+            before, after = _around_tag(len(name), size, 4)
+            pieces += before, name, after, data[start : start + size * _PLAIN_BUCKET_BYTES]
         elif size:
-            pieces.append(encode(tag, exact[row, first[row] : last[row]]))
+            pieces.append(encode(tag, _triples(bounds[row], counts[row])[first[row] : last[row]]))
     return b"".join(pieces)
 
 
 def encode(tag: str, triples: Array) -> bytes:
-    return _prefix(tag, len(triples), triples.itemsize) + triples.tobytes()
+    name = utf8(tag)
+    before, after = _around_tag(len(name), len(triples), triples.itemsize)
+    return b"".join((before, name, after, triples.tobytes()))
 
 
 @quietly
 def of_row(row: Array) -> Array:
     """The triples of one measured row."""
-    triples, first, last = _triples(row)
-    return triples[0, first[0] : last[0] if finite_count(row)[0] else 0]
+    bounds, counts, first, last = _buckets(row)
+    return _triples(bounds, counts)[0, first[0] : last[0]]
 
 
 @quietly
@@ -149,20 +150,22 @@ def from_legacy(histogram: Any) -> Array:
     return np.stack([bounds[:-1], bounds[1:], counts[filled[0] : filled[-1] + 1]], axis=1)
 
 
-def _triples(rows: Array) -> tuple[Array, Array, Array]:
-    """Each row's buckets, and the range of them that is left without the tails of no width."""
-    bounds = edges(rows)
-    triples = np.empty((len(rows), BUCKETS, 3))
-    triples[..., 0], triples[..., 1] = bounds[:, :-1], bounds[:, 1:]
-    counts = triples[..., 2]
-    counts[:] = rows["buckets"]
+def _buckets(rows: Array) -> tuple[Array, Array, Array, Array]:
+    """Each row's edges and counts, and the range of buckets without the tails of no width."""
+    counts, finite = rows["buckets"].copy(), finite_count(rows)
     no_lower, no_upper = rows["low"] == rows["min"], rows["high"] == rows["max"]
     counts[:, 1] += no_lower * counts[:, 0]
     counts[:, -2] += no_upper * counts[:, -1]
     first, last = no_lower.astype(np.intp), BUCKETS - no_upper.astype(np.intp)
     constant = rows["min"] == rows["max"]
-    counts[constant, 1], last[constant] = finite_count(rows)[constant], 2
-    return triples, first, last
+    counts[constant, 1], last[constant] = finite[constant], 2
+    return edges(rows), counts, first, np.where(finite > 0, last, first)
+
+
+def _triples(bounds: Array, counts: Array) -> Array:
+    triples = np.empty((*counts.shape, 3), bounds.dtype)
+    triples[..., 0], triples[..., 1], triples[..., 2] = bounds[..., :-1], bounds[..., 1:], counts
+    return triples
 
 
 @lru_cache(maxsize=8)
@@ -170,16 +173,18 @@ def _decoded(tags: tuple[bytes, ...]) -> tuple[str, ...]:
     return tuple(sys.intern(text_of(tag)) for tag in tags)
 
 
-@lru_cache(maxsize=1 << 16)
-def _prefix(tag: str, buckets: int, width: int) -> bytes:
-    """All of a histogram's summary but its numbers, which come last. Far faster than a message."""
+@lru_cache(maxsize=1024)
+def _around_tag(tag_bytes: int, buckets: int, width: int) -> tuple[bytes, bytes]:
+    """A histogram's summary up to its tag, and from there to its numbers.
+
+    Joining these is far faster than building a message, and a few serve a model of any size.
+    """
     dtype = messages.FLOAT32 if width == 4 else messages.FLOAT64
     shape = {"dim": [{"size": buckets}, {"size": 3}]}
     size = buckets * 3 * width
     tensor: bytes = Value(tensor={"dtype": dtype, "tensor_shape": shape}).tensor.SerializeToString()
     tensor += field_header(_CONTENT_FIELD, size)
-    value: bytes = Value(
-        tag=utf8(tag), metadata=summaries.metadata("histograms")
-    ).SerializeToString()
-    value += field_header(_TENSOR_FIELD, len(tensor) + size) + tensor
-    return field_header(_VALUE_FIELD, len(value) + size) + value
+    before = field_header(_TAG_FIELD, tag_bytes)
+    after: bytes = Value(metadata=summaries.metadata("histograms")).SerializeToString()
+    after += field_header(_TENSOR_FIELD, len(tensor) + size) + tensor
+    return field_header(_VALUE_FIELD, len(before) + tag_bytes + len(after) + size) + before, after

@@ -220,7 +220,11 @@ def _encode(tag: str, record_type: str, parts: list[bytes]) -> bytes:
 
 
 def _pack(value: object) -> bytes:
-    return zlib.compress(json.dumps(value, separators=(",", ":")).encode())
+    text = json.dumps(value, separators=(",", ":")).encode()
+    # zlib's default tables take 256 KB and most of the time, however short the text.
+    window_bits = min(max(len(text).bit_length(), 9), 13)
+    packer = zlib.compressobj(wbits=window_bits, memLevel=window_bits - 7)
+    return packer.compress(text) + packer.flush()
 
 
 def _unpack(packed: bytes) -> Any:

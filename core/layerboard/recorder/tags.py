@@ -1,5 +1,7 @@
 """Tags: `<layer>/<tensor>`, then `/gradients` or `/updates`. Each is unique and stable in a run."""
 
+import sys
+
 from layerboard.events.messages import valid
 from layerboard.events.table import Key
 
@@ -16,29 +18,32 @@ _RESERVED = frozenset(
 
 class Tags:
     def __init__(self) -> None:
-        self._tensors: dict[tuple[str, str | int], str] = {}
+        # The key of each tensor itself, from which those of its gradients and updates follow.
+        self._keys: dict[tuple[str, str | int], Key] = {}
         self._taken: set[str] = set()
 
     def key(self, kind: str, layer: str, name: str | int) -> Key:
         """The key of a parameter, by its own name, or of an activation, by its number."""
-        tensor = self._tensors.get((layer, name)) or self._claim(layer, name)
-        suffix = f"/{kind}" if kind in ("gradients", "updates") else ""
-        return Key(f"{valid(layer)}/{tensor}{suffix}", valid(layer), tensor, kind)
+        key = self._keys.get((layer, name)) or self._claim(layer, name)
+        return key if kind == key.kind else Key(f"{key.tag}/{kind}", key.layer, key.tensor, kind)
 
-    def _claim(self, layer: str, name: str | int) -> str:
+    def _claim(self, layer: str, name: str | int) -> Key:
         if isinstance(name, int):
+            kind = "activations"
             own = tensor = f"activations_{name}" if name else "activations"
         else:
+            kind = "weights"
             own = valid(f"{name}_parameter" if name in _RESERVED else name)
             tensor = _ROLES.get(name, own)
-        attempt = 0
-        while not self._taken.isdisjoint(tags := _family(layer, tensor)):
+        shown, attempt = sys.intern(valid(layer)), 0
+        while self._clashes(tag := f"{shown}/{tensor}"):
             tensor = f"{own}_{attempt}" if attempt else own
             attempt += 1
-        self._taken.update(tags)
-        self._tensors[layer, name] = tensor
-        return tensor
+        self._taken.add(tag)
+        key = self._keys[layer, name] = Key(tag, shown, tensor, kind)
+        return key
 
-
-def _family(layer: str, tensor: str) -> list[str]:
-    return [f"{valid(layer)}/{tensor}{suffix}" for suffix in ("", "/gradients", "/updates")]
+    def _clashes(self, tag: str) -> bool:
+        """Whether this tag, or that of its gradients or updates, belongs to another tensor."""
+        suffixes = ("", "/gradients", "/updates")
+        return any(not self._taken.isdisjoint((tag + s, tag.removesuffix(s))) for s in suffixes)

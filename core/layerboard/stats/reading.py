@@ -22,6 +22,8 @@ STATISTICS = ("count", "min", "max", "mean", "std", "norm", "zeros", "nan", "inf
 ROW = np.dtype(
     [*((name, "f8") for name in (*STATISTICS, "low", "high")), ("buckets", "f8", BUCKETS)]
 )
+# How far along the body each edge lies. The outer two stand in for the extremes.
+_EDGE_SHARES = np.arange(-1, BUCKETS) / BODY_BUCKETS
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -87,11 +89,14 @@ def scale_for(low: float, high: float) -> float:
 def edges(rows: Array) -> Array:
     """The `BUCKETS + 1` edges of each row."""
     low, high = rows["low"][..., None], rows["high"][..., None]
-    share = np.arange(BODY_BUCKETS + 1) / BODY_BUCKETS
-    body = 2 * (low / 2 + (high / 2 - low / 2) * share)  # halves, or a wide range would overflow
-    body[..., 0], body[..., -1] = rows["low"], rows["high"]
-    np.clip(body, low, high, out=body)
-    return np.concatenate([rows["min"][..., None], body, rows["max"][..., None]], axis=-1)
+    # In halves, or a wide range would overflow.
+    bounds: Array = (high / 2 - low / 2) * _EDGE_SHARES
+    bounds += low / 2
+    bounds *= 2
+    np.minimum(np.maximum(bounds, low, out=bounds), high, out=bounds)
+    for at, field in ((0, "min"), (1, "low"), (-2, "high"), (-1, "max")):
+        bounds[..., at] = rows[field]
+    return bounds
 
 
 def bucket_of(values: Array, low: float, high: float) -> Array:
