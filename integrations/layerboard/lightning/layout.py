@@ -1,12 +1,11 @@
 """A logger's folder, in the three parts from which Lightning builds the checkpoint folder."""
 
-import itertools
 import os
 import re
 from dataclasses import dataclass
 
 from layerboard.events import files
-from layerboard.recorder.folders import default_folder
+from layerboard.recorder.folders import default_folder, unused
 
 STOCK_NAME = "lightning_logs"
 
@@ -39,7 +38,7 @@ class Layout:
         if given:
             root = "logs" if save_dir is None else os.fspath(save_dir)
             return cls(root, name or "", version, None if sub_dir is None else os.fspath(sub_dir))
-        parent, folder = os.path.split(logdir or _unused(default_folder()))
+        parent, folder = os.path.split(logdir or unused(default_folder(), os.path.exists))
         if logdir and files.is_remote(logdir) and not files.is_remote(parent):  # a bare bucket
             parent, folder = logdir, ""
         return cls(parent, "", folder)
@@ -61,8 +60,3 @@ class Layout:
         version = self.version if isinstance(self.version, str) else f"version_{self.version}"
         path = os.path.join(self.root_dir, version, *filter(None, [self.sub_dir]))
         return os.path.expanduser(os.path.expandvars(path))
-
-
-def _unused(folder: str) -> str:
-    names = itertools.chain([folder], (f"{folder}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if not os.path.exists(name))
