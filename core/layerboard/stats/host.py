@@ -33,13 +33,12 @@ def measure(
     body: Body | None = None,
 ) -> Reading:
     """Measure an array, and its units along `unit_axis`. A body is chosen unless one is given."""
-    dtype = dtype or dtype_name(array.dtype)
-    unit_axis = followed_axis(array.shape, unit_axis)
     if not array.flags.c_contiguous:
-        array, unit_axis = _in_memory_order(array, unit_axis)
+        array, unit_axis = _in_memory_order(array, followed_axis(array.shape, unit_axis))
     if (fast := _plan(array, dtype, unit_axis)) and (reading := fast.measure(array, body)):
         return reading
 
+    dtype, unit_axis = dtype or dtype_name(array.dtype), followed_axis(array.shape, unit_axis)
     decode = decode or _decoder(array, dtype)
     row = reference.measure_row(array, decode, body)
     reading = Reading(dtype, row.tobytes())
@@ -76,7 +75,7 @@ def measure_sparse(indices: Array, values: Array, size: int) -> Reading:
 
 def keep(weight: Array, dtype: str | None = None) -> bytes:
     """A bounded copy of a weight, from which `change` finds its update."""
-    if fast := _plan(weight, dtype or dtype_name(weight.dtype), None):
+    if fast := _plan(weight, dtype, None):
         return fast.keep(weight)
     return _sample(weight).tobytes()
 
@@ -84,9 +83,9 @@ def keep(weight: Array, dtype: str | None = None) -> bytes:
 def change(
     weight: Array, kept: bytes, dtype: str | None = None, decode: Decode | None = None
 ) -> Reading:
-    dtype = dtype or dtype_name(weight.dtype)
     if (fast := _plan(weight, dtype, None)) and (reading := fast.change(weight, kept)):
         return reading
+    dtype = dtype or dtype_name(weight.dtype)
     reading = measure(difference(weight, kept, dtype, decode))
     reading.dtype, reading.sampled_from = dtype, sampled_from(weight.size)
     return reading
@@ -111,9 +110,10 @@ def dtype_name(dtype: "np.dtype[Any]") -> str:
     return dtype.name
 
 
-def _plan(array: Array, dtype: str, unit_axis: int | None) -> Plan | None:
-    in_place = array.flags.c_contiguous and array.dtype.isnative
-    return plan_for(array.shape, dtype, unit_axis) if in_place else None
+def _plan(array: Array, dtype: str | None, unit_axis: int | None) -> Plan | None:
+    if array.flags.c_contiguous and (stored := array.dtype).isnative:
+        return plan_for(array.shape, dtype or dtype_name(stored), unit_axis)
+    return None
 
 
 def _sample(weight: Array) -> Array:

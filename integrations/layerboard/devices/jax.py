@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +27,13 @@ class _KeptShards(NamedTuple):
 
 
 class Meter(BaseMeter):
+    """Most arrays are small, so each method first tries the way with the fewest questions."""
+
     _ops = JaxOps()
 
     def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
+        if self._is_on_one_cpu(tensor):
+            return host.measure(np.asarray(tensor), unit_axis)
         if not _is_spread(tensor):
             return super().measure(tensor, unit_axis)
         axis, shards = followed_axis(tensor.shape, unit_axis), _distinct_shards(tensor)
@@ -36,12 +41,16 @@ class Meter(BaseMeter):
         return self._measure_shards(tensor, [shard.data for shard in shards], axis, first_units)
 
     def keep(self, weight: Tensor) -> Any:
+        if self._is_on_one_cpu(weight):
+            return host.keep(np.asarray(weight))
         if not _is_spread(weight):
             return super().keep(weight)
         kept = [BaseMeter.keep(self, shard.data) for shard in _distinct_shards(weight)]
         return _KeptShards(weight.sharding, kept)
 
     def change(self, weight: Tensor, kept: Any) -> Reading:
+        if isinstance(kept, bytes) and self._is_on_one_cpu(weight):
+            return host.change(np.asarray(weight), kept)
         if not isinstance(kept, _KeptShards):
             if _is_spread(weight):  # the step has spread it out
                 weight = jax.device_put(weight, getattr(kept, "sharding", _first_device(weight)))
@@ -71,10 +80,11 @@ class Meter(BaseMeter):
             reading.sampled_from = whole.size
         return reading
 
+    def _is_on_one_cpu(self, tensor: Tensor) -> bool:
+        return not self._on_device and _is_one_cpu(getattr(tensor, "sharding", None))
+
     def _is_on_host(self, tensor: Tensor) -> bool:
-        if not isinstance(tensor, jax.Array):
-            return True
-        return not self._on_device and self._ops.device_of(tensor).platform == "cpu"
+        return not isinstance(tensor, jax.Array) or self._is_on_one_cpu(tensor)
 
     def _dtype_of(self, tensor: Tensor) -> str:
         return host.dtype_name(tensor.dtype)
@@ -82,6 +92,11 @@ class Meter(BaseMeter):
     def _host_view(self, tensor: Tensor) -> tuple[Array, str, None]:
         array = to_numpy(tensor)
         return array, self._dtype_of(array), None
+
+
+@lru_cache(maxsize=256)
+def _is_one_cpu(sharding: Any) -> bool:
+    return sharding is not None and [each.platform for each in sharding.device_set] == ["cpu"]
 
 
 def _is_spread(tensor: Tensor) -> bool:

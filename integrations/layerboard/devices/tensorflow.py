@@ -22,9 +22,13 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 class Meter(BaseMeter):
+    """Most tensors are small, so each method first tries the way with the fewest questions."""
+
     _ops = TensorFlowOps()
 
     def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
+        if (array := self._in_place(tensor)) is not None:
+            return host.measure(array, unit_axis)
         if isinstance(tensor, tf.RaggedTensor):
             return super().measure(tensor.flat_values)
         if not isinstance(tensor, tf.IndexedSlices | tf.SparseTensor):
@@ -42,10 +46,19 @@ class Meter(BaseMeter):
         return self._measure_stored(values, math.prod(shape), self._dtype_of(tensor.values))
 
     def keep(self, weight: Tensor) -> Any:
-        return super().keep(_plain(weight))
+        array = self._in_place(weight)
+        return super().keep(_plain(weight)) if array is None else host.keep(array)
 
     def change(self, weight: Tensor, kept: Any) -> Reading:
-        return super().change(_plain(weight), kept)
+        array = self._in_place(weight)
+        return super().change(_plain(weight), kept) if array is None else host.change(array, kept)
+
+    def _in_place(self, tensor: Tensor) -> Array | None:
+        """An eager tensor in host memory, or a session's result, as an array."""
+        if type(tensor) is np.ndarray:
+            return tensor
+        is_on_host = not self._on_device and "CPU:" in getattr(tensor, "backing_device", "")
+        return _as_array(tensor) if is_on_host else None
 
     def _is_on_host(self, tensor: Tensor) -> bool:
         if not isinstance(tensor, tf.Tensor):
@@ -70,9 +83,10 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _as_array(tensor: Tensor) -> Array:
-    """`numpy()` copies, but is the only way to read a scalar of a format that NumPy lacks."""
-    is_scalar = isinstance(tensor, tf.Tensor) and tensor.shape.rank == 0
-    return np.asarray(tensor.numpy() if is_scalar else tensor)
+    try:
+        return np.asarray(tensor)
+    except ValueError:  # `numpy()` copies, but alone can read a scalar of a format that NumPy lacks
+        return np.asarray(tensor.numpy())
 
 
 def _summed_rows(indices: Tensor, rows: Tensor, table_rows: int) -> Tensor:
