@@ -1,11 +1,13 @@
 """`watch`, beside the loops that people write by hand and `wandb.watch`."""
 
 import contextlib
+import gc
 import sys
 import tempfile
 from pathlib import Path
 
 import tensorboardX
+import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.tensorboard import SummaryWriter
 
@@ -16,6 +18,7 @@ from benchmarks.torch_models import build, optimizer_for
 from layerboard.torch import watch
 
 SPEED_UPS = {"cnn": 10, "transformer": 10, "deep": 20}
+COMPILED = "compiled "
 
 
 def train(model, x, y, steps, stopwatch, around=lambda step: contextlib.nullcontext()):
@@ -31,7 +34,9 @@ def train(model, x, y, steps, stopwatch, around=lambda step: contextlib.nullcont
 
 
 def time_steps(name, steps, options):
-    model, x, y = build(name)
+    model, x, y = build(name.removeprefix(COMPILED))
+    if name.startswith(COMPILED):
+        model = torch.compile(model)
     stopwatch = measure.Stopwatch(name)
     if options is None:
         return train(model, x, y, steps, stopwatch)
@@ -106,7 +111,15 @@ def main():
         figure = f"{size:.0f} bytes (SummaryWriter: {stock_size:.0f})"
         report(f"{name}: file size per tensor and sample", figure, "700", size <= 700)
     measure.report_memory("benchmarks.torch_costs", limit=0.1)
+    measure.report_memory("benchmarks.torch_costs", (COMPILED + "cnn", COMPILED + "transformer"))
+
+
+def print_peak_memory(name):
+    if name.startswith(COMPILED):  # or the compiler's own peak would hide the replay's
+        time_steps(name, 2, None)
+        gc.collect()
+    measure.print_peak_memory(time_steps)
 
 
 if __name__ == "__main__":
-    measure.print_peak_memory(time_steps) if sys.argv[1:] else main()
+    print_peak_memory(sys.argv[1]) if sys.argv[1:] else main()

@@ -46,7 +46,7 @@ class BackwardWatch:
     def disarm(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._hooks, self._norms, self._witness = [], {}, None
+        self._hooks, self._norms, self._gradient_ids, self._witness = [], {}, {}, None
         self._armed = self.has_found_weights = False
 
     def await_end(self, is_accumulating: bool = False) -> None:

@@ -83,6 +83,7 @@ class Capture:
 
     def open(self, step: int) -> None:
         """Begin a sample, or begin it again, with the weights as they are now."""
+        self.abandon()  # first, or there would be two copies of the weights
         with self._guard:
             reader = self._reader(Sample(step, Facts(clipping="after")))
             self._step = Step(reader, self._current_weights(), self.optimizers)

@@ -120,6 +120,7 @@ class ParameterReader:
     def collect(self, with_other_ranks: bool = True) -> None:
         if with_other_ranks:
             self.exchange()
+        self._kept.clear()  # now, so that the table and its encoding can have the memory
         self._meter.collect()
 
     def _fill(
