@@ -22,6 +22,16 @@ _HOMES = {
     "Writer": "events.writer",
     "read": "events.reader",
 }
+# Loading an adapter loads its framework, so these are only pointed to.
+_IN_ADAPTERS = {
+    "Board": "keras",
+    "watch": "torch",
+    "BoardLogger": "lightning",
+    "optimize_loss": "tf1",
+    "create_train_op": "tf1",
+    "summarize_layers": "tf1",
+    "watcher_of": "tf1",
+}
 
 if TYPE_CHECKING:
     from layerboard.diagnosis.finding import Finding
@@ -32,6 +42,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        if adapter := _IN_ADAPTERS.get(name):
+            # `from … import` would replace the message of an AttributeError with its own.
+            raise ImportError(f"{name} is in an adapter: `from layerboard.{adapter} import {name}`")
         if name not in _HOMES:
             raise AttributeError(f"module 'layerboard' has no attribute {name!r}")
         return getattr(import_module(f"layerboard.{_HOMES[name]}"), name)

@@ -33,12 +33,15 @@ def _adopt_process() -> None:
     global _hooked_pid, exiting
     _hooked_pid, exiting = os.getpid(), False
     _pending.clear()  # a forked child must not finish its parent's work
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
-        from multiprocessing.util import Finalize
-
+    if util := sys.modules.get("multiprocessing.util"):
         # multiprocessing ends its children without running atexit.
-        Finalize(None, _finish, exitpriority=0)
+        def hook(_: object = None) -> None:
+            util.Finalize(None, _finish, exitpriority=0)
+
+        if sys.modules["multiprocessing"].parent_process():
+            hook()
+        else:  # this may be a child that is still importing the script, and then drops its hooks
+            util.register_after_fork(_finish, hook)
 
 
 def _finish() -> None:

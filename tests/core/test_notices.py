@@ -60,3 +60,17 @@ def test_only_the_named_package_gets_an_install_command():
         import absent
     with pytest.raises(ModuleNotFoundError, match=r"^No module named"), needs("x", "other"):
         import absent  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"),
+    [
+        ("Board", "keras"),
+        ("watch", "torch"),
+        ("BoardLogger", "lightning"),
+        ("optimize_loss", "tf1"),
+    ],
+)
+def test_an_import_from_the_wrong_place_names_the_right_one(name, adapter):
+    with pytest.raises(ImportError, match=f"`from layerboard.{adapter} import {name}`"):
+        exec(f"from layerboard import {name}")

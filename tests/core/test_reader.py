@@ -232,3 +232,16 @@ def test_links_are_followed_once():
     for link, target in {"latest": "real", "loop": ".", "outside": "../elsewhere"}.items():
         Path("logs", link).symlink_to(target)
     assert find_runs("logs") == ["logs/outside", "logs/real"]
+
+
+def test_a_followed_resume_also_hides_what_arrives_late_from_before_it():
+    cut_off, history = layerboard.Writer("run"), History("run")
+    with layerboard.Writer("run", start_step=2) as resumed:
+        resumed.add_scalar("x", 20, 2)
+    history.update()
+    with cut_off:
+        for step in range(4):
+            cut_off.add_scalar("x", step, step)
+    assert history.update()
+    assert [point.value for point in history.scalars["x"]] == [0, 1, 20]
+    assert not history.update()

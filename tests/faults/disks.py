@@ -3,8 +3,10 @@
 import contextlib
 import os
 import resource
+import threading
+import types
 
-from layerboard.events import sink
+from layerboard.events import stalls
 from tests.core.logs import only_file
 from tests.faults.processes import TIMEOUT
 
@@ -40,13 +42,42 @@ def stalled(folder, monkeypatch):
     file = only_file(folder)
     aside = file.rename("aside")
     os.mkfifo(file)
-    monkeypatch.setattr(sink, "STALLED_AFTER_SECONDS", 0.2)
+    monkeypatch.setattr(stalls, "DISK_SECONDS", 0.2)
     try:
         yield
     finally:
-        monkeypatch.setattr(sink, "STALLED_AFTER_SECONDS", TIMEOUT)
+        monkeypatch.setattr(stalls, "DISK_SECONDS", TIMEOUT)
         pipe = file.rename("pipe")
         aside.rename(file)
         with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reading:
             os.set_blocking(reading.fileno(), True)
             reading.read()
+
+
+@contextlib.contextmanager
+def unanswering(folder, monkeypatch):
+    """Every call under `folder` waits, as on a lost mount. `callers` has the threads that did."""
+    disk, folder = types.SimpleNamespace(callers=[]), os.path.abspath(folder)
+    answering = threading.Event()
+
+    def waiting(call):
+        def wait_then_call(path, *arguments, **keywords):
+            if str(path).startswith(folder):
+                disk.callers.append(threading.current_thread())
+                assert threading.current_thread() is not threading.main_thread()
+                answering.wait()
+            return call(path, *arguments, **keywords)
+
+        return wait_then_call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stalls, "DISK_SECONDS", 0.2)
+        patch.setattr(stalls, "BRIEF_SECONDS", 0.1)
+        for name in ("stat", "scandir", "mkdir", "open"):
+            patch.setattr(os, name, waiting(getattr(os, name)))
+        try:
+            yield disk
+        finally:
+            answering.set()
+    for thread in disk.callers:
+        thread.join(TIMEOUT)

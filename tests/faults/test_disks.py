@@ -1,15 +1,20 @@
 """Full, read-only, removed and stalled disks."""
 
+import errno
+import fcntl
+import os
 import re
 import shutil
+import time
 import tracemalloc
+import types
 from pathlib import Path
 
 import pytest
 
 import layerboard
 from layerboard import LayerboardWarning, Writer
-from layerboard.events import sink
+from layerboard.events import sink, worker
 from tests.core import logs
 from tests.faults import disks, processes
 from tests.support.tensorboard_readers import READERS
@@ -150,6 +155,95 @@ def test_a_stalled_disk_holds_nothing_up_and_memory_stays_bounded(monkeypatch):
     assert number_in(dropped) + len(steps) == 20_001
 
 
+@pytest.mark.parametrize(
+    ("logdir", "root", "name"),
+    [("run", "run", r"run/run_[-_0-9a-f]+"), (None, "logs", r"logs/[-_0-9a-f]+")],
+)
+def test_a_disk_that_has_already_stalled_does_not_hold_up_the_start(
+    logdir, root, name, monkeypatch
+):
+    earlier = logs.record(range(2), logdir=logdir)
+    with disks.unanswering(root, monkeypatch) as disk:
+        with pytest.warns(LayerboardWarning, match="has stalled"):
+            recorder = logs.started(logdir=logdir, every=1)
+        recorder.commit(logs.sample(0))
+        recorder.flush()
+        # The first question, which is not asked again, and the writing thread.
+        assert len(set(disk.callers)) == 2
+    recorder.commit(logs.sample(1))
+    recorder.finish()
+    assert re.fullmatch(name, os.path.relpath(recorder.logdir))
+    assert list(layerboard.read(recorder.logdir).stats["a/weights"].steps) == [0, 1]
+    assert list(layerboard.read(earlier).stats["a/weights"].steps) == [0, 1, 2]
+    # The late answer has left no lock behind.
+    descriptor = os.open(root, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(descriptor)
+
+
+def test_a_writer_that_starts_on_a_stalled_disk_counts_what_it_drops(monkeypatch):
+    monkeypatch.setattr(sink, "MOST_QUEUED_BYTES", 10_000)
+    with disks.unanswering("run", monkeypatch):
+        with pytest.warns(LayerboardWarning, match="has stalled"):
+            writer = Writer("run")
+        for step in range(100):
+            writer.add_scalar("x", step, step)
+    with pytest.warns(LayerboardWarning, match="could not be written") as caught:
+        writer.close()
+    assert len(layerboard.read("run").scalars["x"].steps) + number_in(caught[0].message) == 100
+
+
+def test_a_run_that_cannot_see_the_others_stays_out_of_them_and_can_be_resumed(monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    logs.record(range(6))
+    logs.only_file("run").rename("run/events.out.tfevents.1000000000.earlier")
+    with monkeypatch.context() as patch:
+        scandir = os.scandir
+        patch.setattr(os, "scandir", lambda at: (refuse if at.endswith("/run") else scandir)(at))
+        own = logs.record(range(3))
+    assert logs.record(range(2, 4)) == own
+    assert list(layerboard.read(own).scalars["loss"].steps) == [0, 1, 2, 3]
+    assert list(layerboard.read("run").scalars["loss"].steps) == list(range(6))
+
+
+def test_a_network_disk_that_fails_only_on_close_leaves_no_torn_file(monkeypatch):
+    writer, close = Writer("run"), os.close
+    file = logs.only_file("run")
+
+    def lose_the_end(descriptor):
+        close(descriptor)
+        os.truncate(file, file.stat().st_size - 5)
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    with pytest.warns(LayerboardWarning) as caught:  # noqa: PT031 (one run, several warnings)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "close", lose_the_end)
+            writer.add_scalar("x", 0, 0)
+            writer.flush()
+        writer.add_scalar("x", 1, 1)
+        writer.close()
+    assert number_in(caught[1].message) == 1
+    assert logs.payloads_in(file.read_bytes())
+    assert list(layerboard.read("run").scalars["x"].steps) == [1]
+
+
+def test_one_long_write_to_a_slow_disk_is_no_stall(monkeypatch):
+    writer, write, clock = Writer("run", strict=True), os.write, [0.0]
+
+    def at_100_kb_a_second(descriptor, data):
+        clock[0] += len(data) / 100_000
+        time.sleep(0.06)  # the caller looks at the clock meanwhile
+        return write(descriptor, data)
+
+    monkeypatch.setattr(worker, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(os, "write", at_100_kb_a_second)
+    writer.add_text("long", "x" * 1_500_000)
+    writer.close()
+    assert logs.only_file("run").stat().st_size > 1_500_000
+
+
 def test_a_disk_that_is_only_slow_loses_nothing(monkeypatch):
     monkeypatch.setattr(sink, "MOST_QUEUED_BYTES", 10_000)
     with Writer("run", strict=True) as writer:
@@ -160,9 +254,9 @@ def test_a_disk_that_is_only_slow_loses_nothing(monkeypatch):
 
 def test_a_stalled_disk_does_not_hold_up_the_exit():
     _, (stall, waiting) = processes.run("""
-        from layerboard.events import sink
+        from layerboard.events import stalls
         from tests.core.logs import only_file
-        sink.STALLED_AFTER_SECONDS = 0.2
+        stalls.DISK_SECONDS = 0.2
         writer = Writer("run")
         file = only_file("run")
         file.unlink()

@@ -51,6 +51,30 @@ def test_late_threads_and_exit_handlers_can_still_log():
     assert (steps(), steps("late")) == ([0, 1, 2], [0])
 
 
+def test_a_writer_may_be_closed_by_a_finalizer_after_the_exit_handlers():
+    processes.run("""
+        class Logger:
+            def __init__(self):
+                self.writer = Writer("run")
+            def __del__(self):
+                self.writer.add_scalar("x", 0, 1)
+                self.writer.close()
+        logger = Logger()
+        logger.writer.add_scalar("x", 0, 0)
+    """)
+    assert steps() == [0, 1]
+
+
+def test_a_writing_thread_that_has_died_is_replaced():
+    processes.run("""
+        writer = Writer("run")
+        writer._sink.put(sys.exit)
+        writer.flush()
+        writer.add_scalar("x", 0, 0)
+    """)
+    assert steps() == [0]
+
+
 def test_a_process_with_no_thread_to_spare_still_logs():
     processes.run("""
         import threading
@@ -67,6 +91,7 @@ def test_a_process_with_no_thread_to_spare_still_logs():
 def test_a_multiprocessing_child_flushes_its_own_writer(method):
     code = """
         import multiprocessing
+        early = Writer(__name__)  # a child that is not forked from here makes its own
         def log():
             Writer("child").add_scalar("x", 0, 1)
         if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Forks, and jobs that start together."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -30,10 +31,21 @@ def test_a_forked_child_neither_hangs_nor_touches_its_parents_file():
             assert os.wait()[1] == 0
         thread.join()
     """)
-    assert sum("a forked process wrote" in each for each in warnings) == 5
+    assert sum("a child process" in each for each in warnings) == 5
     assert sum("2 entries could not be written" in each for each in warnings) == 5
     assert len(logs.payloads_in(logs.only_file("run").read_bytes())) == 1 + 2000 + 5
     assert set(layerboard.read("run").scalars) == {"x", "queued at the fork"}
+
+
+def test_a_pickled_writer_does_as_a_forked_one():
+    with layerboard.Writer("run", strict=True) as writer:
+        writer.add_scalar("x", 0, 0)
+        copy = pickle.loads(pickle.dumps(writer))
+        with pytest.warns(layerboard.LayerboardWarning, match="a copy of the writer"):
+            copy.add_scalar("copied", 0, 0)
+        with pytest.warns(layerboard.LayerboardWarning, match="1 entry could not be written"):
+            copy.close()
+    assert set(layerboard.read("run").scalars) == {"x"}
 
 
 @pytest.mark.parametrize(

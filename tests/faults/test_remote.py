@@ -11,7 +11,7 @@ import pytest
 
 import layerboard
 from layerboard import LayerboardWarning, Writer
-from layerboard.events import uploads
+from layerboard.events import stalls, uploads
 from layerboard.events.history import History
 from layerboard.events.reader import find_runs
 from tests.core import logs
@@ -115,8 +115,8 @@ def test_an_outage_in_the_middle_warns_once_and_loses_nothing(s3, kind, monkeypa
 
     def log_through_the_outage():
         with outage(s3, kind), monkeypatch.context() as impatient:
-            impatient.setattr(uploads, "PATIENCE_SECONDS", 0.2)
-            impatient.setattr(uploads, "OUTAGE_PATIENCE_SECONDS", 0.01)
+            impatient.setattr(stalls, "STORE_SECONDS", 0.2)
+            impatient.setattr(stalls, "BRIEF_SECONDS", 0.01)
             for start in (10, 20, 30):
                 log(writer, range(start, start + 10))
                 writer.flush()
@@ -170,13 +170,40 @@ def test_the_local_copy_is_kept_if_the_store_never_comes_back(s3):
     assert steps(s3.url) == [0, 1]
 
 
-def test_a_run_that_starts_in_an_outage_stays_out_of_an_earlier_one(s3):
+def test_a_finalizer_that_logs_after_the_exit_handlers_does_not_hang(s3):
+    code = """
+        class Logger:
+            def __del__(self):
+                self.writer.add_scalar("x", 0, 1)
+        logger = Logger()
+        logger.writer = Writer(sys.argv[1])
+        logger.writer.add_scalar("x", 0, 0)
+    """
+    _, (failure,) = processes.run(code, s3.url)
+    assert (steps(s3.url), steps(re.search("kept in (.*), and", failure)[1])) == ([0], [1])
+
+
+def test_a_driver_s_own_retries_leave_the_random_stream_alone(s3, monkeypatch):
+    """gcsfs always retries. s3fs does if the user's settings ask for it."""
+    retrying = {"config_kwargs": {"retries": {"total_max_attempts": 2}}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", retrying)
+    random_state = random.getstate()
+    with outage(s3), pytest.raises(OSError, match="Could not connect"):
+        layerboard.read(s3.url)
+    assert random.getstate() == random_state
+
+
+@pytest.mark.parametrize("kind", ["down", "silent"])
+def test_a_run_that_starts_in_an_outage_stays_out_of_an_earlier_one(s3, kind, monkeypatch):
     logs.record(range(2), logdir=s3.url)
-    with outage(s3), pytest.warns(LayerboardWarning, match="could not upload"):
-        recorder = logs.started(logdir=s3.url, strict=False)
+    with outage(s3, kind), monkeypatch.context() as impatient:
+        impatient.setattr(stalls, "STORE_SECONDS", 0.2)
+        impatient.setattr(stalls, "BRIEF_SECONDS", 0.01)
+        with pytest.warns(LayerboardWarning, match="could not upload"):
+            recorder = logs.started(logdir=s3.url, strict=False)
     recorder.scalars(0, {"x": 1.0})
     recorder.writer.close()
-    assert re.fullmatch(f"{s3.url}/run_[-_0-9]+", recorder.logdir)
+    assert re.fullmatch(f"{s3.url}/run_[-_0-9a-f]+", recorder.logdir)
     assert (steps(s3.url, "loss"), steps(recorder.logdir)) == ([0, 1], [0])
 
 
@@ -195,6 +222,7 @@ def test_read_says_what_is_wrong(s3):
     with pytest.raises(ValueError, match=f"holds 2 runs.*\n  {s3.url}/a é"):
         layerboard.read(s3.url)
     assert layerboard.read(Path(s3.url, "b[1]")).path == f"{s3.url}/b[1]"
+    assert layerboard.read(f"S{s3.url[1:]}/b[1]").path == f"{s3.url}/b[1]"
     with outage(s3), pytest.raises(OSError, match="Could not connect"):
         layerboard.read(s3.url)
 

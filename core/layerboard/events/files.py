@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from layerboard.events import remote
+from layerboard.events import remote, stalls
 
 _MARK = "tfevents"
 
@@ -17,6 +17,7 @@ def is_remote(path: str) -> bool:
 
 def normalized(path: str) -> str:
     """A local path with `~` expanded, or a URL whose driver is installed."""
+    path = re.sub(r"(?i)^(s3|gs|file):/", lambda found: found[0].lower(), path)
     # pathlib turns "s3://bucket" into "s3:/bucket".
     path = re.sub(r"^(s3|gs):/(?!/)", r"\1://", path).removeprefix("file://")
     if not is_remote(path):
@@ -42,9 +43,11 @@ def checked_folder(logdir: object) -> str:
         raise ValueError(f"logdir {path!r} is not valid Unicode. Give it another name.") from None
     if is_remote(path):
         return path
-    if os.path.isfile(path):
-        raise ValueError(f"logdir {path!r} is a file. Pass a folder, which need not exist yet.")
-    return os.path.abspath(path)
+    folder = os.path.abspath(path)
+    with contextlib.suppress(TimeoutError):  # the first write will report it
+        if stalls.ask(folder, lambda: os.path.isfile(folder)):
+            raise ValueError(f"logdir {path!r} is a file. Pass a folder, which need not exist yet.")
+    return folder
 
 
 def join(folder: str, name: str) -> str:

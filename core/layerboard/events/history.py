@@ -64,6 +64,9 @@ class History:
         self._endings: dict[str, records.Gap] = {}
         self._offsets: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
+        # The last file with a resume mark.
+        self._resumed_in = ""
+        self._listed: dict[str, int] = {}
         # A writer may give a tag's metadata with its first value only.
         self._plugins: dict[str, tuple[str, bytes]] = {}
 
@@ -93,8 +96,13 @@ class History:
         sizes = files.run_files(self.path)
         before = dict(self._offsets)
         rewritten = any(sizes.get(path, -1) < offset for path, offset in before.items())
+        # A resume also hides what arrives late from before it, as from a job that was cut off.
+        rewritten |= any(
+            path < self._resumed_in for path, _ in sizes.items() - self._listed.items()
+        )
         if rewritten:
             self._reset()
+        self._listed = sizes
         for path, size in sizes.items():
             if size == self._sizes.get(path):
                 continue
@@ -147,6 +155,7 @@ class History:
         event = Event.FromString(record.payload)
         step, wall_time = event.step, event.wall_time
         if event.HasField("session_log") and event.session_log.status == messages.SESSION_START:
+            self._resumed_in = path
             self._abandon_from(step)
         for value in event.summary.value:
             tag = text_of(value.tag)

@@ -12,7 +12,7 @@ import os
 import platform
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from layerboard.events import summaries
@@ -20,6 +20,8 @@ from layerboard.events.files import event_files
 from layerboard.events.records import frame
 
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+# A slow disk shows its progress after each piece, and so is not taken for a stalled one.
+_PIECE_BYTES = 1 << 18
 _STAMP = re.compile(r"tfevents\.(\d{10})\.[^/\\]*$")
 _OUR_NAME = re.compile(r"(.*\.[0-9a-f]{8})\.\d{6}")
 
@@ -44,6 +46,8 @@ class LiveFile:
     """It is open only during a write, so it holds no descriptor, and it never ends in a torn record
     unless the process is killed."""
 
+    REMEDY = "Free some space or mend the folder's permissions, and logging will resume."
+
     def __init__(self, folder: str, resume_at: int | None = None) -> None:
         self.folder = folder
         self.entries_written = 0
@@ -54,7 +58,7 @@ class LiveFile:
         self._has_entries = False
         self._resume_marks = [] if resume_at is None else summaries.resume_marks(resume_at)
 
-    def append(self, entries: Sequence[bytes]) -> None:
+    def append(self, entries: Sequence[bytes], progress: Callable[[], None]) -> None:
         """Write framed records. After an error, `entries_written` says how many made it."""
         path = self._path = self._path or self._create()
         opening = [] if self._size else [summaries.file_version(), *self._resume_marks]
@@ -62,16 +66,16 @@ class LiveFile:
         data = rest = memoryview(b"".join(pieces))
         descriptor = os.open(path, _APPEND)
         try:
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
+            try:
+                while rest:
+                    rest = rest[os.write(descriptor, rest[:_PIECE_BYTES]) :]
+                    progress()
+            finally:
+                os.close(descriptor)  # a network disk may only now say that it is full
         except OSError:
-            if len(rest) < len(data):
-                self._end_after_whole(pieces, len(data) - len(rest), descriptor)
+            self._end_after_whole(path, pieces)
             raise
-        else:
-            self._note_written(len(entries), len(data))
-        finally:
-            os.close(descriptor)
+        self._note_written(len(entries), len(data))
 
     def leave_if_gone(self) -> bool:
         try:
@@ -92,12 +96,14 @@ class LiveFile:
         self._has_entries |= entries > 0
         self._resume_marks = []
 
-    def _end_after_whole(self, pieces: Sequence[bytes], written: int, descriptor: int) -> None:
+    def _end_after_whole(self, path: str, pieces: Sequence[bytes]) -> None:
         ends = list(itertools.accumulate(map(len, pieces)))
-        if whole := bisect.bisect_right(ends, written):
-            self._note_written(whole - 1, ends[whole - 1])
         with contextlib.suppress(OSError):
-            os.ftruncate(descriptor, self._size)
+            if (written := os.path.getsize(path) - self._size) <= 0:
+                return
+            if whole := bisect.bisect_right(ends, written):
+                self._note_written(whole - 1, ends[whole - 1])
+            os.truncate(path, self._size)
             if not self._has_entries:  # or a disk that stays full would get a file for each try
                 return
         # A TensorBoard that has seen the torn record reads nothing more from this file.

@@ -11,13 +11,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from layerboard import lifetime
+from layerboard.events import stalls
+from layerboard.events.files import is_remote
 from layerboard.events.live import LiveFile
 from layerboard.events.records import frame
 from layerboard.events.worker import Worker
-from layerboard.notices import Mailbox
+from layerboard.notices import Mailbox, Notices
 
 WRITE_EVERY_SECONDS = 1.0
-STALLED_AFTER_SECONDS = 10.0
 MOST_QUEUED_BYTES = 16 << 20
 # What a queued job costs in memory beside its data.
 _JOB_BYTES = 700
@@ -41,15 +42,18 @@ class Sink:
         # What a run needs once, such as its layers, and which of those the folder lacks.
         self._essentials: dict[str, Job] = {}
         self._lost: set[Job] = set()
-        self._write([])  # at once, so that the file claims its folder
-        file.publish(last=False)
+        self._is_new = True
         lifetime.at_exit(self.close)
+        # The first round makes the file, which claims its folder.
+        if self._drain(briefly=not is_remote(file.folder) and stalls.is_stalled(file.folder)):
+            self._worker.retire()
+            file.publish(last=False)
         mailbox.deliver()
 
     def put(self, job: Job, size: int = 0, essential: str | None = None) -> None:
         """Queue a job that holds about `size` bytes. An `essential` one is repeated if lost."""
         if os.getpid() != self._pid:
-            self._refuse_forked_child()
+            self._refuse_copy()
             return
         if essential:
             self._essentials[essential] = job
@@ -91,16 +95,22 @@ class Sink:
                 f"{_entries(self.dropped)} could not be written to {folder}."
             )
 
-    def _refuse_forked_child(self) -> None:
-        # No lock may be taken here: the fork may have copied it while it was held.
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled copy, as a spawned `DataLoader` worker gets, does as a forked one does."""
+        file, mailbox = LiveFile(self._file.folder), Mailbox(Notices(self._mailbox.notices.strict))
+        counts = {"dropped": 0, "_dropped_reported": 0}
+        return {"_pid": None, "_file": file, "_mailbox": mailbox, **counts}
+
+    def _refuse_copy(self) -> None:
+        # No lock may be taken here: a fork may have copied it while it was held.
         self.dropped += 1
         self._mailbox.notices.warn(
-            f"a forked process wrote to its parent's log in {self._file.folder}, and what it "
-            "writes is dropped. Make a Writer with a folder of its own in that process."
+            f"a child process, or a copy of the writer, wrote to the log in {self._file.folder}, "
+            "and what it writes is dropped. Give it a Writer with a folder of its own."
         )
 
-    def _drain(self) -> bool:
-        if self._worker.wait(STALLED_AFTER_SECONDS):
+    def _drain(self, briefly: bool = False) -> bool:
+        if self._worker.wait(stalls.BRIEF_SECONDS if briefly else stalls.DISK_SECONDS):
             return True
         self._mailbox.warn(
             f"writing to {self._file.folder} has stalled. Training goes on, and what does not fit "
@@ -111,7 +121,8 @@ class Sink:
     def _write_queued(self) -> None:
         self._queued_bytes = 0
         jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
-        if jobs or self._lost:
+        if jobs or self._lost or self._is_new:
+            self._is_new = False
             self._write(jobs)
 
     def _write(self, jobs: list[Job]) -> None:
@@ -128,11 +139,10 @@ class Sink:
         entries = [self._encode(job) for job in jobs]
         before = self._file.entries_written
         try:
-            self._file.append(entries)
+            self._file.append(entries, self._worker.note_progress)
         except Exception as error:
             self._drop(jobs[self._file.entries_written - before :])
-            remedy = "Free some space or mend the folder's permissions, and logging will resume."
-            self._mailbox.fail(f"write to {self._file.folder}", error, remedy)
+            self._mailbox.fail(f"write to {self._file.folder}", error, self._file.REMEDY)
         self._in_hand = 0
 
     def _encode(self, job: Job) -> bytes:

@@ -10,11 +10,11 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from layerboard import lifetime
-from layerboard.events import remote
+from layerboard.events import remote, stalls
 from layerboard.events.files import event_files, join
 from layerboard.events.live import LiveFile, new_stem
 from layerboard.events.worker import Worker
@@ -24,11 +24,11 @@ SEGMENT_BYTES = 8 << 20
 # The pause between uploads is a tenth of the run's age, so a long run leaves few objects.
 SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 300.0
 LONGEST_RETRY_SECONDS = 60.0
-# How long a caller waits for one segment, and how long `flush` waits during a known outage.
-PATIENCE_SECONDS, OUTAGE_PATIENCE_SECONDS = 30.0, 1.0
 
 
 class UploadedFile(LiveFile):
+    REMEDY = "The log goes through a temporary folder: free some space there, or set TMPDIR."
+
     def __init__(self, url: str, resume_at: int | None, mailbox: Mailbox) -> None:
         super().__init__(url, resume_at)
         self._mailbox = mailbox
@@ -43,10 +43,10 @@ class UploadedFile(LiveFile):
         # The uploader may outlive a dropped writer.
         lifetime.at_exit(self._publish_at_exit)
 
-    def append(self, entries: Sequence[bytes]) -> None:
+    def append(self, entries: Sequence[bytes], progress: Callable[[], None]) -> None:
         try:
             with self._lock:
-                super().append(entries)
+                super().append(entries, progress)
                 if self._size >= SEGMENT_BYTES:
                     self._leave()
         finally:
@@ -57,9 +57,10 @@ class UploadedFile(LiveFile):
             return super().leave_if_gone()
 
     def publish(self, last: bool) -> None:
-        patience = OUTAGE_PATIENCE_SECONDS if self._failures and not last else PATIENCE_SECONDS
+        is_out = self._failures or stalls.is_stalled(self.folder)
+        patience = stalls.BRIEF_SECONDS if is_out and not last else stalls.STORE_SECONDS
         if self._segments and not self._uploader.wait(patience) and not self._failures:
-            self._note_failure(TimeoutError(f"no answer in {patience:.0f} seconds"))
+            self._note_failure(TimeoutError("the store does not answer"))
         if last and self._segments and self._failures:
             self._mailbox.warn(
                 f"part of the log has not reached {self.folder}. Its files are kept in "
@@ -118,7 +119,7 @@ class UploadedFile(LiveFile):
 
     def _already_there(self) -> list[str]:
         try:
-            return event_files(self.folder)
+            return stalls.ask(self.folder, lambda: event_files(self.folder))
         except OSError:  # the first upload will report it, unless only listing is forbidden
             return []
 

@@ -1,5 +1,6 @@
 """A background thread that exists only while there is work, and is never waited for for ever."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -40,16 +41,21 @@ class Worker:
                 if self._begun < goal:
                     self._wanted = self._hurry = True
                     self._changed.notify_all()
-                if not self._has_thread():
-                    self._round()
-                elif self._is_busy() and time.monotonic() - self._progress_at > patience:
+                if self._is_busy() and time.monotonic() - self._progress_at > patience:
                     return False
-                else:
+                if self._is_busy() or self._has_thread():
                     self._changed.wait(_POLL_SECONDS)
+                else:
+                    self._round()
         return True
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
+
+    def is_at_work(self) -> bool:
+        """Whether a round is under way in this process. A fork copies the flags, not the thread."""
+        thread = self._thread
+        return self._is_busy() and thread is not None and thread.is_alive()
 
     def retire(self) -> None:
         """End an idle thread now, rather than after its pause."""
@@ -65,7 +71,9 @@ class Worker:
         return self._begun > self._ended
 
     def _has_thread(self) -> bool:
-        if self._thread is None:
+        if sys.is_finalizing():  # in a last `__del__`: threads are frozen, and `start` would hang
+            return False
+        if self._thread is None or not self._thread.is_alive():
             thread = threading.Thread(target=self._run, name="layerboard", daemon=True)
             try:
                 thread.start()

@@ -8,10 +8,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from layerboard.events import files
+from layerboard.events import files, stalls
 from layerboard.notices import say
 
 _LOCK_PATIENCE_SECONDS = 5.0
+# A run that could not see which others there are.
+_DATED = re.compile(r"run_\d{4}-\d\d-\d\d_[-_0-9a-f]+")
 
 
 def default_folder() -> str:
@@ -21,20 +23,23 @@ def default_folder() -> str:
 @contextlib.contextmanager
 def claim(logdir: str, step: int, is_default: bool) -> Iterator[str]:
     """The folder for a run that starts at `step`. Put its first file there before leaving."""
-    with _locked(os.path.dirname(logdir) if is_default else logdir):
-        try:
-            folder = unused(logdir) if is_default else _numbered(logdir, is_new=step == 0)
-        except OSError as error:
-            folder = logdir  # the first write will report it
-            if files.is_remote(logdir):
-                # The store may come back, and turn out to hold a run.
-                folder = files.join(logdir, f"run_{_now()}")
-                say(f"could not see which runs {logdir} holds ({error}), so this one gets its own.")
+    root = os.path.dirname(logdir) if is_default else logdir
+    try:
+        # If the answer comes too late, it is dropped, and that releases its lock.
+        folder, lock = stalls.ask(root, lambda: _choose(root, logdir, step, is_default))
+    except OSError as error:
+        # It may come back, and turn out to hold a run. Other jobs may be waiting for it too.
+        token, lock = os.urandom(2).hex(), contextlib.ExitStack()
+        folder = f"{logdir}_{token}" if is_default else files.join(logdir, f"run_{_now()}_{token}")
+        say(f"could not see which runs {root} holds ({error}), so this one gets its own folder.")
+    with lock:
         yield folder
 
 
 def newest_run(logdir: str) -> str:
-    return _numbered(logdir, is_new=False)
+    numbered = _numbered(logdir, is_new=False)
+    dated = [files.join(logdir, name) for name in files.subfolders(logdir) if _DATED.match(name)]
+    return max(numbered, *dated, key=_first_file) if dated else numbered
 
 
 def unused(folder: str, is_taken: Callable[[str], object] = files.event_files) -> str:
@@ -43,12 +48,30 @@ def unused(folder: str, is_taken: Callable[[str], object] = files.event_files) -
     return next(name for name in names if not is_taken(name))
 
 
+def _choose(
+    root: str, logdir: str, step: int, is_default: bool
+) -> tuple[str, contextlib.ExitStack]:
+    """The folder, and the lock that keeps it free."""
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(_locked(root))
+        if is_default:
+            folder = unused(logdir)
+        else:
+            folder = newest_run(logdir) if step else _numbered(logdir, is_new=True)
+        return folder, lock.pop_all()
+
+
 def _now() -> str:
     return time.strftime("%Y-%m-%d_%H-%M-%S")
 
 
+def _first_file(folder: str) -> str:
+    """Its name sorts by the time at which the run began."""
+    return min(map(os.path.basename, files.event_files(folder)), default="")
+
+
 def _numbered(logdir: str, is_new: bool) -> str:
-    """The newest run in `logdir`, or the one after it. Its own is 1, and `run_2` is 2."""
+    """The last numbered run in `logdir`, or the one after it. Its own is 1, and `run_2` is 2."""
     matches = (re.fullmatch(r"run_([2-9]|[1-9][0-9]+)", name) for name in files.subfolders(logdir))
     numbers = [*sorted((int(match[1]) for match in matches if match), reverse=True), 1]
     newest = next((each for each in numbers if files.event_files(_folder_of(logdir, each))), 0)
