@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from layerboard.stats import _kernel, host, plan, reference
 from layerboard.stats.plan import Plan
-from layerboard.stats.reading import scale_for
+from layerboard.stats.reading import BUCKETS, bucket_of, scale_for
 from layerboard.stats.sampling import update_stride
 from tests.core.stats_support import (
     KERNEL_DTYPES,
@@ -107,6 +107,24 @@ def test_values_on_the_edges_fall_as_in_the_reference():
     reading = plan_of(array).measure(array, (0.0, 30.0))
     assert list(reading["buckets"]) == [50, *[10] * 30, 50]
     assert_buckets(reading, array)
+
+
+@pytest.mark.parametrize("scale", [1e-35, 1e-28, 1, 1e28, 1e35])
+@pytest.mark.parametrize(
+    "ends", [(0, 4.1), (-1.3, 1.3), (-3.7, 0.9), (0.999, 1.001), (1, 1 + 1e-6)]
+)
+def test_float32s_beside_the_edges_fall_as_in_the_reference(ends, scale):
+    """Each is measured alone, since one value in doubt has its whole block redone in float64."""
+    low, high = ends[0] * scale, ends[1] * scale
+    places = np.arange(31)[:, None] + np.linspace(-2e-5, 2e-5, 21)
+    values = np.append(low + places * (high - low) / 30, [0, -3e38, 3e38]).astype(np.float32)
+    array = np.empty(130, np.float32)
+    fast, found = plan_of(array), []
+    for value in values:
+        array.fill(value)
+        found.append(row_of(fast.measure(array, (low, high)))["buckets"])
+    expected = np.eye(BUCKETS)[bucket_of(as_float64(values), low, high)]
+    np.testing.assert_array_equal(found, len(array) * expected)
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

@@ -1,8 +1,8 @@
 /* The two passes over an array, as plain loops that a compiler can vectorize.
  *
- * Values are widened to doubles as they are loaded, so one body of code serves four formats and
- * agrees with the NumPy reference. Everything is inlined, which makes `format` a constant in each
- * loop. _kernel.c compiles the passes once for each instruction set. */
+ * The arithmetic is the NumPy reference's, in doubles. A vector holds twice as many floats, so they
+ * stand in wherever the result is the same. Everything is inlined, which makes `format` a constant
+ * in each loop. _kernel.c compiles the passes once for each instruction set. */
 
 #include <math.h>
 #include <stddef.h>
@@ -23,7 +23,7 @@
 
 enum { BUCKETS = 32, BODY_BUCKETS = BUCKETS - 2 };
 /* A block is the unit of work: rows of independent lanes, small enough to stay in the L1 cache. */
-enum { LANES = 32, BLOCK = 16 * LANES, BLOCKS_AHEAD = 4, CACHE_LINE = 64 };
+enum { LANES = 32, ROWS = 16, BLOCK = ROWS * LANES, BLOCKS_AHEAD = 4, CACHE_LINE = 64 };
 
 typedef enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16 } Format;
 
@@ -62,6 +62,12 @@ INLINE float from_bits(uint32_t bits) {
     return value;
 }
 
+INLINE int32_t to_bits(float value) {
+    int32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
 /* Masks in place of branches, and no subnormal float on the way, which a processor may flush. */
 INLINE float from_half(uint32_t half) {
     uint32_t exponent = half & 0x7c00, rebias = (127 - 15) << 23, sign = (half & 0x8000) << 16;
@@ -71,14 +77,19 @@ INLINE float from_half(uint32_t half) {
     return from_bits(sign | bits) - from_bits(subnormal & (sign | (127 - 14) << 23));
 }
 
-INLINE double value_at(Values values, size_t i) {
+/* Of any format but FLOAT64. */
+INLINE float narrow_at(Values values, size_t i) {
     const void *data = values.data;
     switch (values.format) {
     case FLOAT32: return ((const float *)data)[i];
-    case FLOAT64: return ((const double *)data)[i];
     case FLOAT16: return from_half(((const uint16_t *)data)[i]);
     default: return from_bits((uint32_t)((const uint16_t *)data)[i] << 16);
     }
+}
+
+INLINE double value_at(Values values, size_t i) {
+    const void *data = values.data;
+    return values.format == FLOAT64 ? ((const double *)data)[i] : narrow_at(values, i);
 }
 
 /* Calls `pass` with the format spelled out, so that the compiler makes a copy for each. */
@@ -99,7 +110,7 @@ INLINE Values slice(Values values, size_t start, size_t most) {
 INLINE Values block_at(Values values, size_t start) {
     size_t later = start + BLOCKS_AHEAD * BLOCK, width = width_of(values.format);
     if (later + BLOCK <= values.size)
-        for (size_t byte = 0; byte < BLOCK * width; byte += CACHE_LINE)
+        UNROLLED for (size_t byte = 0; byte < BLOCK * width; byte += CACHE_LINE)
             PREFETCH(values.data + later * width + byte);
     return slice(values, start, BLOCK);
 }
@@ -122,32 +133,42 @@ typedef struct {
     double least[LANES], most[LANES], total[LANES], squares[LANES], zeros[LANES];
 } Lanes;
 
-/* Adds `rows` rows of `width` values, from `start` on, to the first `width` lanes. */
-INLINE void survey_rows(Lanes *restrict lanes, Values block, size_t start, size_t rows,
-                        size_t width, double shift) {
-#pragma omp simd
-    for (size_t lane = 0; lane < width; lane++) {
-        double least = lanes->least[lane], most = lanes->most[lane], zeros = lanes->zeros[lane];
-        double total = lanes->total[lane], squares = lanes->squares[lane];
-        UNROLLED for (size_t row = 0; row < rows; row++) {
-            double value = value_at(block, start + row * LANES + lane), offset = value - shift;
-            least = smaller(least, value);
-            most = larger(most, value);
-            zeros += value == 0 ? 1.0 : 0.0;
-            total += offset;
-            squares += offset * offset;
-        }
-        lanes->least[lane] = least, lanes->most[lane] = most, lanes->zeros[lane] = zeros;
-        lanes->total[lane] = total, lanes->squares[lane] = squares;
+/* Adds `rows` rows of `width` values to the first `width` lanes, comparing them as `real`s. */
+#define DEFINE_SURVEY(name, real, read)                                                         \
+    INLINE void name(Lanes *restrict lanes, Values values, size_t rows, size_t width,           \
+                     double shift) {                                                            \
+        _Pragma("omp simd") for (size_t lane = 0; lane < width; lane++) {                       \
+            real least = read(values, lane), most = least;                                      \
+            double total = lanes->total[lane], squares = lanes->squares[lane];                  \
+            int zeros = 0;                                                                      \
+            UNROLLED for (size_t row = 0; row < rows; row++) {                                  \
+                real value = read(values, row * LANES + lane);                                  \
+                double offset = value - shift;                                                  \
+                least = least < value ? least : value;                                          \
+                most = most > value ? most : value;                                             \
+                zeros += value == 0;                                                            \
+                total += offset;                                                                \
+                squares += offset * offset;                                                     \
+            }                                                                                   \
+            lanes->least[lane] = smaller(lanes->least[lane], least);                            \
+            lanes->most[lane] = larger(lanes->most[lane], most);                                \
+            lanes->zeros[lane] += zeros;                                                        \
+            lanes->total[lane] = total;                                                         \
+            lanes->squares[lane] = squares;                                                     \
+        }                                                                                       \
     }
-}
+DEFINE_SURVEY(survey_floats, float, narrow_at)
+DEFINE_SURVEY(survey_doubles, double, value_at)
 
 INLINE void survey_block(Lanes *restrict lanes, Values block, double shift) {
-    size_t i = 0;
-    for (; i + 4 * LANES <= block.size; i += 4 * LANES)
-        survey_rows(lanes, block, i, 4, LANES, shift);
-    for (; i < block.size; i += LANES)
-        survey_rows(lanes, block, i, 1, fewer(LANES, block.size - i), shift);
+    if (block.size < BLOCK)
+        for (size_t start = 0; start < block.size; start += LANES) {
+            Values row = slice(block, start, LANES);
+            survey_doubles(lanes, row, 1, row.size, shift);
+        }
+    else if (block.format == FLOAT64) survey_doubles(lanes, block, ROWS, LANES, shift);
+    else if (shift == 0) survey_floats(lanes, block, ROWS, LANES, 0); /* with no subtraction */
+    else survey_floats(lanes, block, ROWS, LANES, shift);
 }
 
 /* Adds one value each to a stretch of units. */
@@ -280,16 +301,62 @@ INLINE void drain(Counters *restrict c, double *restrict counts) {
     }
 }
 
-/* The arithmetic of reading.bucket_of. Gives each value's bucket, or a word with that bit set. */
-INLINE void find_buckets(Values block, Range body, int as_bits, uint32_t *restrict words) {
-    double per_bucket = body.high > body.low ? BODY_BUCKETS / (body.high - body.low) : 1.0;
+INLINE double per_bucket_of(Range body) {
+    return body.high > body.low ? BODY_BUCKETS / (body.high - body.low) : 1.0;
+}
+
+/* The arithmetic of reading.bucket_of. */
+INLINE void find_buckets(Values block, Range body, uint32_t *restrict buckets) {
+    double per_bucket = per_bucket_of(body);
     /* Clamping the position instead, between constants, leads GCC to slow comparisons. */
     double lowest = -0.5 / per_bucket, highest = (BODY_BUCKETS + 0.5) / per_bucket;
     for (size_t i = 0; i < block.size; i++) {
         double offset = smaller(larger(value_at(block, i) - body.low, lowest), highest);
-        int32_t bucket = (int32_t)(offset * per_bucket + 1.0);
-        words[i] = as_bits ? 1u << bucket : (uint32_t)bucket;
+        buckets[i] = (uint32_t)(int32_t)(offset * per_bucket + 1.0);
     }
+}
+
+/* The same in floats, as `(value - origin) * per_bucket + start`. The result is 32 too high, which
+ * makes its bits a fixed-point number: the bucket, then FRACTION bits. Five roundings put it off by
+ * under DOUBT in the last place, and `start` has DOUBT added. So the bucket is certain unless the
+ * fraction is below twice that. Zero is common and often on an edge, so its place is given. */
+typedef struct {
+    int usable;
+    float origin, per_bucket, start;
+    int32_t zero;
+} Shortcut;
+
+enum { FRACTION = 18, DOUBT = 4, PATIENCE = 8 };
+
+INLINE int32_t middle_of(uint32_t bucket) { return to_bits(BUCKETS + 0.5f + (float)bucket); }
+
+INLINE Shortcut shortcut_for(Values values, Range body) {
+    double per_bucket = per_bucket_of(body), zero = 0;
+    int fits = per_bucket < 1e30 && larger(fabs(body.low), fabs(body.high)) < 1e30;
+    if (values.format == FLOAT64 || !fits) return (Shortcut){0};
+    float origin = (float)body.low;
+    double lag = (origin - body.low) * per_bucket;
+    double start = BUCKETS + 1 + lag + (double)DOUBT / (1 << FRACTION);
+    uint32_t bucket;
+    find_buckets((Values){(const char *)&zero, 1, FLOAT64}, body, &bucket);
+    return (Shortcut){fabs(lag) < 1, origin, (float)per_bucket, (float)start, middle_of(bucket)};
+}
+
+/* Returns whether every bucket is certain. */
+INLINE int guess_buckets(Values block, Shortcut by, uint32_t *restrict buckets) {
+    int32_t first = middle_of(0), last = middle_of(BUCKETS - 1);
+    uint32_t least_fraction = UINT32_MAX;
+    for (size_t i = 0; i < block.size; i++) {
+        float value = narrow_at(block, i);
+        int32_t place = to_bits((value - by.origin) * by.per_bucket + by.start);
+        place = value == 0 ? by.zero : place;
+        place = place > first ? place : first;
+        place = place < last ? place : last;
+        uint32_t fraction = (uint32_t)place & ((1 << FRACTION) - 1);
+        least_fraction = least_fraction < fraction ? least_fraction : fraction;
+        buckets[i] = (uint32_t)place >> FRACTION & (BUCKETS - 1);
+    }
+    return least_fraction >= 2 * DOUBT;
 }
 
 INLINE void count_pass(Values values, Range body, int careful, double *counts) {
@@ -298,17 +365,22 @@ INLINE void count_pass(Values values, Range body, int careful, double *counts) {
     ALIGNED Counters counters;
     if (values.size <= FEW_VALUES && !careful) {
         uint32_t tally[BUCKETS] = {0};
-        find_buckets(values, body, 0, words);
+        find_buckets(values, body, words);
         for (size_t i = 0; i < values.size; i++) tally[words[i]]++;
         for (size_t bucket = 0; bucket < BUCKETS; bucket++) counts[bucket] = tally[bucket];
         return;
     }
+    Shortcut shortcut = shortcut_for(values, body);
     for (size_t start = 0, nan = 0; start < values.size;) {
+        /* Values that crowd on an edge, as saturated ones do, spoil guess after guess. */
+        int patience = shortcut.usable ? PATIENCE : 0;
         memset(&counters, 0, sizeof counters);
         for (int n = 0; n < BLOCKS_PER_DRAIN && start < values.size; n++, start += BLOCK) {
             Values block = block_at(values, start);
-            if (careful) find_buckets(block = finite_of(block, room, &nan), body, 1, words);
-            else find_buckets(block, body, 1, words);
+            if (careful) find_buckets(block = finite_of(block, room, &nan), body, words);
+            else if (patience > 0 && guess_buckets(block, shortcut, words)) patience++;
+            else find_buckets(block, body, words), patience -= 2;
+            for (size_t i = 0; i < block.size; i++) words[i] = 1u << words[i];
             if (block.size < BLOCK)
                 memset(words + block.size, 0, (BLOCK - block.size) * sizeof *words);
             add_block(&counters, words);

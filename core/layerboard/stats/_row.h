@@ -69,7 +69,9 @@ INLINE int is_extreme(double low, double high) {
 INLINE int measure_row(Values values, const Plan *plan, const Units *units, const Range *body,
                        Row *row) {
     Range core = core_of(values, plan);
-    Survey survey = {.shift = (core.low + core.high) / 2};
+    double middle = (core.low + core.high) / 2;
+    /* Sums about zero are quicker, and lose nothing if the values lie near it. */
+    Survey survey = {.shift = fabs(middle) < core.high - core.low ? 0 : middle};
     double finite, offset, variance;
     int careful = 0;
     /* The first survey nearly always stands. Another is needed to leave out NaN and infinity, or
