@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from layerboard.devices.torch import _NAMES
 from layerboard.layers import ROOT, Layer, Parameter, Shape, activation_named, kind_of
 from layerboard.recorder.sample import ParameterId
 from layerboard.recorder.selection import Selection
@@ -97,7 +98,7 @@ class Inventory:
         """The logged layers that have something to show."""
         owned: dict[str, list[Parameter]] = {}
         for (layer, name), tensor, _ in self.weights:
-            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = _NAMES[tensor.dtype]
             parameter = Parameter(name, tuple(tensor.shape), dtype, id(tensor) in trainable)
             owned.setdefault(layer, []).append(parameter)
         return [
