@@ -10,6 +10,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.optim.lr_scheduler import ChainedScheduler, PolynomialLR
+from torch.utils.checkpoint import checkpoint
 
 import layerboard
 from layerboard import LayerboardWarning
@@ -18,6 +20,8 @@ from tests.support.checks import assert_identical, assert_logged
 from tests.support.problem import LEARNING_RATE, Problem
 from tests.support.tensorboard_readers import READERS
 from tests.torch.helpers import (
+    CHECKPOINTING,
+    array,
     assert_solves_problem,
     gradient_norm,
     problem_loss,
@@ -130,11 +134,43 @@ def test_a_sample_waits_for_an_update_that_is_accumulated_by_hand():
             assert_logged(run, tag, 2 * step, expected[tag], 1e-4)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
-def test_precisions(precision):
-    run = fit_and_compare(Module, batches(2), precision=precision)
-    assert_solves_problem(run, 2, 1e-4 if precision == "64-true" else 0.04, skip="updates")
-    assert run.stats["hidden/activations"].dtype == ("bfloat16" if "bf" in precision else "float64")
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [
+        ("bf16-mixed", "bfloat16"),
+        ("bf16-true", "bfloat16"),
+        ("16-true", "float16"),
+        ("64-true", "float64"),
+    ],
+)
+def test_precisions(precision, dtype):
+    class Remembering(Module):
+        def on_before_optimizer_step(self, optimizer):
+            weights.append(array(self.hidden.weight))
+
+    weights = []
+    run = fit_and_compare(Remembering, batches(2), precision=precision)
+    assert_solves_problem(run, 2, 1e-4 if dtype == "float64" else 0.04, skip="updates")
+    # 16-bit weights round much of an update away.
+    assert_logged(run, "hidden/weights/updates", 0, weights[1] - weights[0])
+    assert run.stats["hidden/activations"].dtype == dtype
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTING.values(), ids=CHECKPOINTING)
+def test_activation_checkpointing(mode):
+    class Checkpointed(Module):
+        def forward(self, x):
+            x = x.requires_grad_()
+            for layer in self.children():
+                x = checkpoint(layer, x, **mode)
+            return x
+
+    run = fit_and_compare(Checkpointed, batches(2, parts=2), accumulate_grad_batches=2)
+    assert_solves_problem(run, 2)
+    assert [layer.inputs for layer in run.layers] == [(), ("hidden",)]
+    assert list(run.scalars["layerboard/gradient_norm"].values) == pytest.approx(
+        [gradient_norm(each) for each in Problem().expected(2)[:2]], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -160,25 +196,115 @@ def test_a_step_skipped_by_the_loss_scaler_is_no_fault(fused):
     assert run.findings == []
 
 
-def test_a_compiled_module_is_replayed_and_never_recompiled_for_us():
-    counts = []
+def fit_compiled(kind, data, options=None):
+    """As `fit_and_compare`, and with no more compilations."""
+    backends = []
 
-    class Compilable(Module):
+    class Compilable(kind):
         def log(self, *args):  # the compiler cannot trace Lightning's
             return torch.compiler.disable(super().log)(*args)
 
+        def manual_backward(self, loss):  # and is slow to trace this
+            return torch.compiler.disable(super().manual_backward)(loss)
+
     def build():
         torch.compiler.reset()
-        counts.append(CompileCounterWithBackend("aot_eager"))
-        return torch.compile(Compilable(), backend=counts[-1])
+        backends.append(CompileCounterWithBackend("aot_eager"))
+        return torch.compile(Compilable(), backend=backends[-1])
 
-    run = fit_and_compare(build, batches(5), {"every": 2})
-    assert counts[0].frame_count == counts[1].frame_count > 0
+    run = fit_and_compare(build, data, options)
+    assert backends[0].frame_count == backends[1].frame_count > 0
+    return run
+
+
+def test_a_compiled_module_is_replayed_and_never_recompiled_for_us():
+    run = fit_compiled(Module, batches(5), {"every": 2})
     assert_solves_problem(run, 1)
     assert list(run.stats["hidden/activations"].replayed) == [True] * 3
     assert list(run.scalars["loss"].values) == pytest.approx(
         [e["loss"] for e in Problem().expected(5)[:5]]
     )
+
+
+class Prepared(Module):
+    """All that it does ahead of its backward pass would show in the weights if done twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.prepare()
+
+        def closure():
+            self.manual_backward(nn.functional.mse_loss(self(batch[0]), batch[1]))
+
+        torch.compiler.disable(optimizer.step)(closure)  # tracing Lightning is slow
+
+    @torch.compiler.disable
+    def prepare(self):
+        optimizer = self.optimizers()
+        if self.global_step:
+            self.lr_schedulers().step()
+            optimizer.param_groups[0]["lr"] *= 0.5
+            self.hidden.bias.requires_grad_(not self.hidden.bias.requires_grad)
+        if (gradient := self.output.bias.grad) is not None:
+            gradient.mul_(0.5)
+        return optimizer
+
+    def configure_optimizers(self):
+        optimizer = problem_optimizer(self)
+        return [optimizer], [ChainedScheduler([PolynomialLR(optimizer)])]
+
+
+@pytest.mark.parametrize(("kind", "known_steps"), [(Manual, 3), (Prepared, 1)])
+def test_manual_optimization_is_replayed_without_optimizing(kind, known_steps):
+    run = fit_compiled(kind, batches(3))
+    assert_solves_problem(run, known_steps)
+    assert list(run.stats["output/activations"].replayed) == [True] * 3
+    assert steps_of(run, "output/weights/updates") == [0, 1, 2]
+
+
+def test_a_replay_that_leaves_out_later_passes_says_so():
+    class Halves(Manual):
+        def __init__(self):
+            super().__init__(accumulate=2)
+
+        @torch.compiler.disable
+        def training_step(self, batch, batch_idx):
+            for part in range(2):
+                super().training_step([each.chunk(2)[part] for each in batch], part)
+
+    with pytest.warns(LayerboardWarning, match="only up to its first manual_backward"):
+        run = fit_and_compare(lambda: torch.compile(Halves(), backend="eager"), batches(1))
+    assert_solves_problem(run, 1, skip="activations")
+    assert_logged(run, "hidden/activations", 0, Problem().expected(1)[0]["hidden/activations"][:8])
+
+
+def test_a_replay_never_steps_an_optimizer():
+    class Delayed(Manual):
+        @torch.compiler.disable
+        def training_step(self, batch, batch_idx):
+            self.optimizers()[0].step()
+            self.manual_backward(self(batch[0]).square().mean() / self.global_step)
+
+    with pytest.warns(LayerboardWarning, match="makes an update before any manual_backward"):
+        run = fit_and_compare(
+            lambda: torch.compile(Delayed(), backend="eager"), batches(2), {"strict": False}
+        )
+    assert steps_of(run, "hidden/weights") == [0, 1, 2]
+
+
+def test_compiled_layers_are_replayed_under_manual_optimization():
+    def build():
+        torch.compiler.reset()
+        module = Manual()
+        module.hidden = torch.compile(module.hidden, backend="aot_eager", fullgraph=True)
+        return module
+
+    run = fit_and_compare(build, batches(2))
+    assert_solves_problem(run, 2)
+    assert [run.stats[f"{layer.name}/activations"].replayed[1] for layer in run.layers] == [1, 0]
 
 
 def test_a_second_trainer_goes_on_counting():

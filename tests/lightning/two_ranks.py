@@ -1,4 +1,4 @@
-"""Fits with one of Lightning's distributed strategies, for test_distributed.py."""
+"""Fits with the distributed set-ups that are named, for test_distributed.py."""
 
 import sys
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from layerboard.lightning import BoardLogger
 from tests.lightning.helpers import Module, batches, trainer
@@ -15,7 +16,7 @@ from tests.lightning.helpers import Module, batches, trainer
 class Saving(Module):
     def on_train_end(self):
         weights = [p.to_local() if isinstance(p, DTensor) else p for p in self.parameters()]
-        name = "watched" if self.logger else "plain"
+        name = f"{self.setup_name}_{'watched' if self.logger else 'plain'}"
         torch.save([each.detach() for each in weights], f"{name}_{self.global_rank}.pt")
 
 
@@ -25,13 +26,10 @@ class Sharded(Saving):
             fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
 
-def fit(strategy, logger):
-    sharded = strategy == "fsdp2"
-    if sharded:
-        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    fitting = trainer(logger, strategy=strategy, devices=2, use_distributed_sampler=False)
-    fitting.fit(Sharded() if sharded else Saving(), Halves())
-    return fitting
+class TensorParallel(Saving):
+    def configure_model(self):
+        plan = {"hidden": ColwiseParallel(), "output": RowwiseParallel()}
+        parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
 
 
 class Halves:
@@ -44,8 +42,22 @@ class Halves:
         return iter(list(batches(3, parts=2))[torch.distributed.get_rank() :: 2])
 
 
+def fit(setup, logger):
+    if setup == "fsdp2":
+        strategy, module, data = ModelParallelStrategy(2, 1), Sharded(), Halves()
+    elif setup == "tensor_parallel":
+        strategy, module, data = ModelParallelStrategy(1, 2), TensorParallel(), batches(3)
+    else:
+        strategy, module, data = setup, Saving(), Halves()
+    module.setup_name = setup
+    fitting = trainer(logger, strategy=strategy, devices=2, use_distributed_sampler=False)
+    fitting.fit(module, data)
+    return fitting
+
+
 if __name__ == "__main__":
-    fit(sys.argv[1], False)
-    logger = BoardLogger("logs", every=1, strict=True)
-    if fit(sys.argv[1], logger).is_global_zero:
-        Path("logdir").write_text(f"{logger.logdir}\n{logger.version}\n{logger.findings}")
+    for setup in sys.argv[1:]:
+        fit(setup, False)
+        logger = BoardLogger(setup, every=1, strict=True)
+        if fit(setup, logger).is_global_zero:
+            Path(f"{setup}.txt").write_text(f"{logger.logdir}\n{logger.version}\n{logger.findings}")

@@ -5,11 +5,24 @@ from collections import OrderedDict
 import numpy as np
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 import layerboard
 from layerboard.torch import watch
 from tests.support.checks import assert_identical, assert_logged
 from tests.support.problem import HIDDEN, INPUTS, LEARNING_RATE, OUTPUTS, Problem
+
+
+def _save_everything():
+    policy = checkpoint.CheckpointPolicy.MUST_SAVE
+    return checkpoint.create_selective_checkpoint_contexts(lambda *args, **kwargs: policy)
+
+
+CHECKPOINTING = {
+    "reentrant": {"use_reentrant": True},
+    "non-reentrant": {"use_reentrant": False},
+    "selective": {"use_reentrant": False, "context_fn": _save_everything},
+}
 
 
 def problem_model(problem=None):

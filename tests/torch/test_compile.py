@@ -8,9 +8,10 @@ from torch._dynamo.utils import counters
 
 import layerboard
 from layerboard import LayerboardWarning
-from tests.support.checks import assert_identical
+from tests.support.checks import assert_identical, assert_logged
 from tests.support.problem import Problem
 from tests.torch.helpers import (
+    array,
     assert_solves_problem,
     gradient_norm,
     problem_loss,
@@ -69,12 +70,15 @@ def _fresh_compiler():
 )
 def test_compiled_once_with_no_break_and_activations_by_replay(build, compile_, watch_first):
     backend = CompileCounterWithBackend("aot_eager")
+    train(plain := build(), problem_optimizer(plain), 7)
+    expected_state = state_of(plain)
     optimizer = problem_optimizer(model := build())
     watcher = watching(model, every=2) if watch_first else None
     compiled = compile_(model, backend=backend, fullgraph=True)
     with watcher or watching(compiled, every=2):
         train(compiled, optimizer, 7)
     assert (backend.frame_count, dict(counters["graph_break"])) == (1, {})
+    assert_identical(expected_state, state_of(model))  # this backend does eager's arithmetic
     run = layerboard.read("run")
     assert_solves_problem(run, 1)
     assert list(run.stats["hidden/activations"].replayed) == [True] * 4
@@ -97,12 +101,17 @@ def test_compiled_once_with_no_break_and_activations_by_replay(build, compile_, 
 def test_a_replay_leaves_training_unchanged(backend):
     problem = Problem(noisy=True)
 
+    gradients = []
+
     def fit(model):
+        model.hidden.weight.register_hook(lambda gradient: gradients.append(array(gradient)))
         compiled = torch.compile(model, backend=backend, fullgraph=True)
         train(compiled, problem_optimizer(model, problem), 4)
 
     run = watched_and_unchanged(lambda: problem_model(problem), fit, every=2)
     assert list(run.stats["drop/activations"].steps) == [0, 2]
+    assert_logged(run, "hidden/activations", 0, problem.expected(1)[0]["hidden/activations"])
+    assert_logged(run, "hidden/weights/gradients", 2, gradients[2])
 
 
 def test_a_replay_under_autocast_leaves_the_gradients_whole():

@@ -9,6 +9,7 @@ import layerboard
 from tests.support.checks import assert_identical, assert_logged
 from tests.support.problem import Problem
 from tests.torch.helpers import (
+    CHECKPOINTING,
     array,
     assert_solves_problem,
     gradient_norm,
@@ -81,21 +82,8 @@ def test_steps_skipped_between_samples_do_not_count_either(fused):
     )
 
 
-def save_everything():
-    policy = checkpoint.CheckpointPolicy.MUST_SAVE
-    return checkpoint.create_selective_checkpoint_contexts(lambda *args, **kwargs: policy)
-
-
 @pytest.mark.parametrize("noisy", [False, True])
-@pytest.mark.parametrize(
-    "mode",
-    [
-        {"use_reentrant": True},
-        {"use_reentrant": False},
-        {"use_reentrant": False, "context_fn": save_everything},
-    ],
-    ids=["reentrant", "non-reentrant", "selective"],
-)
+@pytest.mark.parametrize("mode", CHECKPOINTING.values(), ids=CHECKPOINTING)
 def test_activation_checkpointing_counts_each_layer_once(mode, noisy):
     class Checkpointed(nn.Sequential):
         def forward(self, x):

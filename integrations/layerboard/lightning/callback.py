@@ -1,17 +1,17 @@
 """The callback that a `BoardLogger` adds to its trainer, to say when steps begin and end."""
 
-import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from layerboard.lightning import internals
+from layerboard.lightning import internals, replay
 from layerboard.lightning.namespaces import pl
 from layerboard.lightning.timeline import Timeline
-from layerboard.torch import optimizers, replay
+from layerboard.torch import optimizers
 from layerboard.torch.capture import Capture
 
 if TYPE_CHECKING:
@@ -75,6 +75,8 @@ class _Fit:
         # The step that is being sampled, which may span several batches.
         self._sampled: int | None = None
         self._updated = False
+        # How many backward passes had ended when the current batch was replayed, if it was.
+        self._replayed_at: int | None = None
         optimizers.listen(self)
 
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
@@ -93,6 +95,7 @@ class _Fit:
 
     def end_batch(self, outputs: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self._notice_passes_not_replayed()
         if self._sampled is not None and self._capture.has_stepped:
             self._commit()
         if (
@@ -138,18 +141,22 @@ class _Fit:
         self._sampled = None
 
     def _replay(self, batch: Any, batch_idx: int) -> None:
-        module = self._module
-        if not module.automatic_optimization:  # a replay would step the optimizers
+        run = partial(replay.run_forward_passes, self._trainer, self._module, batch, batch_idx)
+        with self._timeline.muted():
+            self._capture.observer.replay(self._module, run)
+        self._replayed_at = self._capture.backward.finished
+
+    def _notice_passes_not_replayed(self) -> None:
+        before, self._replayed_at = self._replayed_at, None
+        options = self._recorder.options
+        if before is None or not options.replay or "activations" not in options.kinds:
             return
-
-        def run() -> None:
-            # The replay puts the module's attributes back afterwards.
-            module.log = module.log_dict = lambda *args, **kwargs: None
-            takes_index = len(inspect.signature(module.training_step).parameters) > 1
-            with self._trainer.precision_plugin.train_step_context(), self._timeline.muted():
-                module.training_step(replay.copied(batch), *[batch_idx] * takes_index)
-
-        self._capture.observer.replay(module, run)
+        if self._capture.backward.finished > before + 1 and self._trainer.is_global_zero:
+            self._recorder.notices.warn(
+                "a compiled training_step is replayed only up to its first manual_backward, so "
+                "later passes give no activations. To see them, compile the networks inside the "
+                "LightningModule instead."
+            )
 
     def wants(self, optimizer: Optimizer) -> bool:
         return self._sampled is not None and optimizer in self._capture.optimizers

@@ -52,10 +52,17 @@ def rehearsal(module: nn.Module) -> Iterator[None]:
             _undo_writes(frozen, stack)
         memo: dict[int, Tensor] = {}
         for each in module.modules():
-            state = vars(each)
-            stack.callback(_restore, state, dict(state))
-            state.update({name: copied(value, memo) for name, value in state.items()})
+            lend_copies(each, stack, memo)
         yield
+
+
+def lend_copies(
+    owner: object, stack: contextlib.ExitStack, memo: dict[int, Tensor] | None = None
+) -> None:
+    """Until `stack` closes, `owner` has copies of its attributes, which may be changed freely."""
+    state = vars(owner)
+    stack.callback(_restore, state, dict(state))
+    state.update({name: copied(value, memo) for name, value in state.items()})
 
 
 def _undo_writes(parameters: list[nn.Parameter], stack: contextlib.ExitStack) -> None:
