@@ -11,7 +11,9 @@ import pytest
 
 import layerboard
 from layerboard.cli import main, reading
+from layerboard.events.records import frame
 from layerboard.stats.host import kernel_name
+from tests.core.logs import payloads_in
 from tests.diagnosis.helpers import MARKUP
 
 
@@ -88,6 +90,16 @@ def test_a_file_that_is_not_events_is_unreadable(cli):
     assert status == 2
     assert "logs/junk: could not be read" in out
     assert "dead-units" in out
+
+
+def test_a_run_of_a_newer_release_is_unreadable_rather_than_empty(cli):
+    (file,) = Path("logs/nested/sick").iterdir()
+    payloads = (each.replace(b"1:table", b"2:table") for each in payloads_in(file.read_bytes()))
+    file.write_bytes(b"".join(map(frame, payloads)))
+    status, out, _ = cli("check", "logs")
+    assert status == 2
+    assert "logs/nested/sick: could not be read" in out
+    assert "upgrade layerboard" in cli("report", "logs/nested/sick")[2]
 
 
 def test_a_damaged_run_is_judged_on_the_rest_and_says_so(cli):

@@ -33,8 +33,8 @@ def test_scalars_as_csv(cli):
 
 
 def test_statistics_as_json_lines(cli):
-    assert cli("export", "logs/healthy", "--data", "statistics", "-o", "out.jsonl") == (0, "", "")
-    rows, stats = strict_json(Path("out.jsonl").read_text()), layerboard.read("logs/healthy").stats
+    assert cli("export", "logs/healthy", "--data", "statistics", "-o", "a/b.jsonl") == (0, "", "")
+    rows, stats = strict_json(Path("a/b.jsonl").read_text()), layerboard.read("logs/healthy").stats
     assert len(rows) == sum(len(each.steps) for each in stats.values())
     for row in rows:
         series = stats[row.pop("tag")]

@@ -1,5 +1,6 @@
 """The report and the notebook display, opened with no server and no network."""
 
+import re
 import shutil
 import sys
 
@@ -39,6 +40,13 @@ def test_the_report_has_the_views_of_the_tab(browser, report, tab):
     offline.close()
 
 
+def test_a_run_inside_one_of_the_same_name_is_kept(logs, capsys):
+    for name, folder in (("dead", "twice"), ("healthy", "twice/twice")):
+        shutil.copytree(logs / name, folder)
+    assert main(["report", "twice", "-o", "-"]) == 0
+    assert re.findall(r'\["overview", "(.*?)"', capsys.readouterr().out) == [".", "twice"]
+
+
 def test_a_report_names_the_runs_that_it_leaves_out(logs, tmp_path, capsys):
     for name in ("dead", "scalars-only"):
         shutil.copytree(logs / name, tmp_path / "logs" / name)
@@ -60,6 +68,8 @@ def test_a_report_can_be_made_from_a_url(logs, tmp_path):
         ("missing", "report.html", "does not exist"),
         ("scalars-only", "report.html", "has layer statistics"),
         ("dead", ".", "is a folder"),
+        ("dead", "new/", "is a folder"),
+        ("dead", "memory://bucket/report.html", "is a URL"),
         ("dead", "events.out.tfevents.1", "named like an event file"),
     ],
 )

@@ -73,6 +73,13 @@ def _verdict(history: "History", ignore: list[str]) -> Verdict:
     elif steps and history.model.layers:
         status = CLEAN
     else:
-        status = UNREADABLE if history.skipped and not history.scalars else NO_STATISTICS
+        status = UNREADABLE if _has_lost_statistics(history) else NO_STATISTICS
     layers, last_step = len(history.model.layers), max(steps, default=None)
     return Verdict(history.path, status, layers, len(steps), last_step, findings, history.skipped)
+
+
+def _has_lost_statistics(history: "History") -> bool:
+    """Whether a run may have them in the parts that were skipped, such as a newer release's."""
+    if not history.scalars:
+        return bool(history.skipped)
+    return bool(history.damage) and any(tag.startswith("layerboard/") for tag in history.scalars)

@@ -1,13 +1,10 @@
 """`layerboard export`: scalars or layer statistics as CSV or JSON Lines, one row per value."""
 
 import argparse
-import contextlib
 import csv
-import io
 import itertools
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,16 +51,17 @@ def add_parser(subparsers: Any) -> None:
         metavar="PATTERN",
         help="only the tags that match this glob pattern; may be repeated",
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "-o", "--output", default="-", metavar="FILE", help="default: standard output"
+    )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from layerboard.cli.output import checked_output, opened
     from layerboard.cli.reading import Runs
 
-    output = None if arguments.output == "-" else arguments.output
-    if output and "tfevents" in os.path.basename(output):
-        raise ValueError(f"{output} would overwrite an event file or pass for one. Rename it.")
+    output = checked_output(arguments.output)
     runs = Runs(arguments.path, show_progress=bool(output) or not sys.stdout.isatty())
     rows = (row for history in runs for row in _rows(history, arguments.data, arguments.tag))
     # The file is opened only now, so that a mistake leaves an earlier export as it is.
@@ -75,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     is_json = (output or "").lower().endswith((".jsonl", ".ndjson", ".json"))
     write = _write_jsonl if (arguments.format or (is_json and "jsonl")) == "jsonl" else _write_csv
-    with _opened(output) as file:
+    with opened(output) as file:
         write(file, _COLUMNS[arguments.data], itertools.chain([first], rows))
     return 0
 
@@ -100,19 +98,6 @@ def _rows(history: "History", data: str, patterns: Sequence[str] | None) -> Iter
         columns = (getattr(series, each).tolist() for each in ("steps", *_MEASURES))
         for numbers in zip(*columns, strict=True):
             yield *names, *numbers
-
-
-@contextlib.contextmanager
-def _opened(path: str | None) -> Iterator[TextIO]:
-    """UTF-8 with no translation of line ends, whatever the terminal's settings."""
-    if path:
-        path = os.path.expanduser(path)
-        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    yield sys.stdout
 
 
 def _write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:

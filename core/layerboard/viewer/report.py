@@ -1,7 +1,7 @@
 """The report of every run under a path."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from layerboard.diagnosis.engine import diagnose
 from layerboard.events import files
@@ -12,19 +12,23 @@ from layerboard.viewer.logdir import run_name
 from layerboard.viewer.page import JudgedRun, page
 
 
-def report(path: str, histories: Iterable[History], count: int) -> str:
+def report(path: str, folders: Sequence[str], histories: Iterable[History]) -> str:
     """The runs are named from `path` on, so that sharing the file gives away no more of it."""
     root = files.normalized(path)
     title = os.path.basename(root if files.is_remote(root) else os.path.abspath(root))
-    return page(title, _judged(histories, root, title), count)
+    names = [run_name(folder, root) for folder in folders]
+    if title not in names:
+        names = [title if name == "." else name for name in names]
+    return page(title, _judged(names, histories, root), len(names))
 
 
-def _judged(histories: Iterable[History], root: str, title: str) -> Iterator[JudgedRun]:
+def _judged(names: Iterable[str], histories: Iterable[History], root: str) -> Iterator[JudgedRun]:
     """One at a time, as a large run takes much memory."""
     left_out, is_empty = [], True
-    for history in histories:
-        name, views = run_name(history.path, root), views_of(history)
-        name = title if name == "." else name
+    for name, history in zip(names, histories, strict=True):
+        views = views_of(history)
+        if damage := history.damage:
+            say(damage[0] + (f" (and {len(damage) - 1:,} more)" if damage[1:] else ""))
         if views.samples:
             is_empty = False
             yield JudgedRun(name, views, diagnose(history.model, views.samples))
