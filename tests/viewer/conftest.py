@@ -22,8 +22,9 @@ def logs(tmp_path_factory):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* at step ", LayerboardWarning)
         training.train_all(logs)
-    with Writer(logs / "scalars-only") as writer:
-        writer.add_scalar("loss", 1.0, 0)
+    for name in ("scalars-only", "unreadable"):  # one test has the second's requests fail
+        with Writer(logs / name) as writer:
+            writer.add_scalar("loss", 1.0, 0)
     return logs
 
 

@@ -65,6 +65,12 @@ class Tab:
             }"""
         )
 
+    def resize(self, width):
+        self.page.set_viewport_size({"width": width, "height": 900})
+        self.frame.wait_for_function("width => innerWidth === width", arg=width)
+        self.frame.evaluate("new Promise(requestAnimationFrame)")
+        return self.settle()
+
     def find(self, selector, text=None):
         return self.frame.locator(selector, has_text=text)
 

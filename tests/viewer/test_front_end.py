@@ -69,3 +69,36 @@ def test_any_curve_gets_a_scale_that_holds_it(tab, values):
     assert 0 < span < math.inf
     assert not any(sides)
     assert len(set(ticks)) == len(ticks) >= 2
+
+
+@pytest.mark.parametrize(
+    ("values", "sides"),
+    [
+        ([2.3, 950, 4e11, 7e30, math.nan], [0, 0, 0, 0]),
+        ([2.3, 2.1, 1.9, 1e9, 2e9, 3e9, 4e9], [0] * 7),
+        ([2.3, 2.1, 1e9, 1.9, 1.8], [0, 0, 1, 0, 0]),
+    ],
+)
+def test_a_spike_is_left_off_the_chart_but_a_run_that_diverged_is_not(tab, values, sides):
+    function = "(m, values) => values.filter(Number.isFinite).map(m.curveScale([values]).side)"
+    assert tab.evaluate("scales", function, values) == sides
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "text"),
+    [
+        (1.0143, 0.0175, "1.014 ± 0.018"),
+        (0.00462, 0.1, "0.0046 ± 0.1"),
+        (1.04, 0, "1.04 ± 0"),
+        (0, 0, "0 ± 0"),
+    ],
+)
+def test_a_mean_is_given_as_finely_as_its_deviation(tab, mean, std, text):
+    assert tab.evaluate("format", "(m, ...numbers) => m.spread(...numbers)", mean, std) == text
+
+
+def test_long_step_labels_get_more_room(tab):
+    function = "({ StepAxis }, steps) => new StepAxis(steps).layout(450).ticktext.length"
+    counts = [tab.evaluate("steps", function, [*range(at, at + 10)]) for at in (0, 12_345_671)]
+    assert counts[0] == 10
+    assert 3 <= counts[1] <= 5

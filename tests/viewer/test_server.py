@@ -10,10 +10,13 @@ import sys
 import urllib.error
 import urllib.parse
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
+from werkzeug.test import Client
 
+from _layerboard_tensorboard import Loader
 from layerboard.cli import main
 from tests.viewer.browser import PATIENCE_SECONDS, layerboard_show, tensorboard
 from tests.viewer.tab import Tab
@@ -34,7 +37,7 @@ def get(server, route, **query):
 
 def test_only_runs_under_the_logdir_are_read(server, logs):
     outside = shutil.copytree(logs / "healthy", logs.parent / "outside")
-    assert get(server, f"{OURS}overview", run="healthy")["samples"] == 12
+    assert get(server, f"{OURS}overview", run="healthy")["samples"] == 11
     for name in ("../outside", str(outside), "healthy/../../outside", ""):
         assert get(server, f"{OURS}overview", run=name) == 404
     assert get(server, f"{OURS}measure", run="healthy", name="nonsense") == 400
@@ -61,7 +64,7 @@ def test_tensorboard_starts_with_damaged_data_and_no_plotly(browser, logs, tmp_p
         assert get(server, f"{OURS}catalogue")["first"] == "torn"
         assert get(server, f"{OURS}overview", run=".")["samples"] == 0
         torn = get(server, f"{OURS}overview", run="torn")
-        assert torn["samples"] >= 11
+        assert torn["samples"] >= 10
         assert torn["damage"][0].startswith(f"torn/{file.name}: skipped")
         assert len(get(server, f"{OURS}layer", run="torn", name="dense1")["tensors"]) == 7
 
@@ -69,6 +72,13 @@ def test_tensorboard_starts_with_damaged_data_and_no_plotly(browser, logs, tmp_p
         tab.page.goto(f"{server.root}data/plugin_entry.html?name=layerboard")
         expect(tab.find(".trouble")).to_contain_text("pip install plotly")
         tab.close()
+
+
+def test_it_is_the_tab_that_says_why_a_url_cannot_be_read():
+    plugin = Loader().load(SimpleNamespace(flags=SimpleNamespace(logdir="nowhere://bucket")))
+    reply = Client(plugin.get_plugin_apps()["/catalogue"]).get()
+    assert reply.status_code == 500
+    assert "nowhere://bucket has an unknown scheme" in reply.text
 
 
 def test_show_serves_the_logs_folder_on_localhost_until_interrupted(logs):

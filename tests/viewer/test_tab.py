@@ -29,7 +29,7 @@ def test_the_map_has_the_layers_in_forward_order_by_the_sampled_steps(tab, logs)
     assert tab.labels == DENSE
     expected = np.log10([gradient_size(run, layer) for layer in DENSE])
     np.testing.assert_allclose(tab.map(), expected, atol=1e-5)
-    assert tab.texts(".findings") == ["No findings in 12 samples of 9 layers."]
+    assert tab.texts(".findings") == ["No findings in 11 samples of 9 layers."]
     assert len(tab.texts(".legend-bar .xtick text")) >= 3
 
 
@@ -145,6 +145,13 @@ def test_arrow_keys_move_through_layers_and_steps(tab):
     assert tab.choice == ("Gradient size", "dense3", "step 8")
 
 
+def test_the_keyboards_focus_on_the_map_can_be_seen(tab):
+    tab.open("dead").find(".finding").last.focus()
+    tab.page.keyboard.press("Tab")
+    expect(tab.find(".board")).to_be_focused()
+    assert tab.find(".map").evaluate("card => getComputedStyle(card).outlineStyle") == "solid"
+
+
 def test_one_exploding_step_does_not_flatten_the_others(tab, logs):
     tab.open("group/jolted").measure("Activation size").click_cell(2, 77)
     stored = layerboard.read(logs / "group/jolted").stats["dense2/activations"]
@@ -226,6 +233,18 @@ def test_two_runs_stand_side_by_side_on_one_scale(tab, logs):
     assert tab.texts(".tensor b")[:2] == ["weights", "weights"]
 
 
+def test_a_run_that_lacks_the_chosen_step_says_which_it_shows(tab, logs):
+    tab.open("dead").compare("healthy").measure("Gradient size").click_cell(0, 9)
+    assert (tab.choice[2], tab.texts(".stepper small")) == ("step 200", [""])
+
+    tab.click('[title="Next sample"]')
+    assert (tab.choice[2], tab.texts(".stepper small")) == ("step 300", ["at step 200"])
+    sizes = (
+        gradient_size(layerboard.read(logs / run), "dense1")[-1] for run in ("dead", "healthy")
+    )
+    assert tab.texts(".curves .reading")[0] == "{:.3g} at 200{:.3g}".format(*sizes)
+
+
 def test_unlike_models_can_be_compared(tab):
     tab.open("healthy").compare("deep").filter("dense1 stem").click(".label", "stem")
     assert np.isnan(tab.map(0)[tab.labels.index("stem")]).all()
@@ -245,6 +264,33 @@ def test_a_run_that_lacks_something_says_what_to_do(tab):
     expect(tab.measure("Gradient size").find(".blank")).to_contain_text("kinds=")
     tab.compare("healthy").compare("")
     expect(tab.open("scalars-only").find(".notice")).to_contain_text("watch(model)")
+
+
+def test_a_run_that_cannot_be_read_does_not_leave_another_on_show(tab):
+    tab.open("dead")
+    tab.page.route("**/overview?run=unreadable*", lambda route: route.fulfill(status=500, body="X"))
+    assert tab.open("unreadable").find(".trouble").inner_text().endswith("drawn. X")
+    assert tab.find("main").is_hidden()
+    assert tab.texts(".finding") == []
+
+    assert tab.open("dead").choice[:2] == ("Dead share", "dense3")
+    tab.page.unroute_all()
+    tab.errors[:] = [each for each in tab.errors if "run=unreadable" not in each]
+
+
+def test_a_run_with_no_training_step_is_not_called_healthy(tab):
+    assert tab.open("untrained").choice[0] == "Weight size"
+    assert tab.texts(".findings")[0].startswith("No training step was sampled")
+
+
+def test_a_phone_has_room_for_the_controls_and_the_map(tab):
+    tab.open("<b>markup").resize(400)
+    controls = tab.find(".toolbar :is(select, button, input)")
+    right = max(controls.evaluate_all("all => all.map((c) => c.getBoundingClientRect().right)"))
+    cells = tab.find(".cells").first.bounding_box()
+    tab.resize(1440)
+    assert right <= 400
+    assert cells["width"] > 120
 
 
 def test_the_page_follows_tensorboards_theme(tab):

@@ -154,11 +154,28 @@ def test_few_histograms_still_include_the_ends_the_findings_and_the_widest_step(
     assert (activations["counts"].sum(axis=1) == 64 * 32).all()
 
 
+def test_a_finding_that_adds_a_step_to_the_distributions_changes_the_version(logs):
+    views = FollowedRun(str(logs / "group" / "jolted")).views()
+    finding = layerboard.Finding("exploding", "warning", "dense2", 31, {}, "")
+    assert views.overview([])["version"] != views.overview([finding])["version"]
+
+
+def test_a_nan_that_was_noticed_late_leads_to_the_sample_after_it(tmp_path):
+    training = Training(shallow(), tmp_path).until(24)
+    training.watcher.log(train_loss=float("nan"), step=17)
+    training.until(26).watcher.close()
+
+    run = FollowedRun(str(tmp_path))
+    run.judge(run.views(), np.inf)
+    (finding,) = run.views().overview(run.findings)["findings"]
+    assert (finding["step"], finding["sampled_step"]) == (17, 25)
+
+
 def test_a_diagnosis_in_pieces_is_the_whole_one(logs):
     run = FollowedRun(str(logs / "vanishing"))
     views = run.views()
     counts = [run.judge(views, seconds=-1) for _ in views.samples]
-    assert counts == list(range(1, len(views.samples) + 1))
+    assert counts == list(range(len(views.samples)))[::-1]
     assert run.findings == layerboard.read(logs / "vanishing").findings != []
 
 
@@ -181,6 +198,9 @@ def test_a_resume_takes_back_the_abandoned_steps_and_their_findings(tmp_path):
     [
         (["epoch/loss", "epoch/val_loss", "loss", "accuracy"], "loss"),
         (["val_loss", "train_loss_epoch", "train_loss_step", "loss_scale"], "train_loss_step"),
+        (["kl_loss", "train_loss", "val_loss"], "train_loss"),
+        (["loss/aux", "loss/total"], "loss/total"),
+        (["val_loss", "mse_loss"], "mse_loss"),
         (["Loss/validation"], "Loss/validation"),
         (["accuracy"], None),
     ],

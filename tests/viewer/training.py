@@ -3,10 +3,12 @@
 from collections import OrderedDict
 from functools import cache
 
+import pytest
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from layerboard import LayerboardWarning
 from layerboard.torch import watch
 
 WIDTH = 32
@@ -130,6 +132,8 @@ def train_all(logs):
     train(sigmoids(), logs / "vanishing", 100)
     train(shallow(third=HOSTILE, dead=True), logs / "<b>markup", 200)
     train(shallow(), logs / "weights-only", 4, kinds=["weights"])
+    with pytest.warns(LayerboardWarning, match="no training step"):
+        watch(shallow(), logdir=logs / "untrained").close()
 
     deep = residual()
     train(deep, logs / "deep", 20, rate=0.003, before_step=poison(deep.blocks[20].expand, 16))

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from layerboard.events.histograms import Batch
-from layerboard.events.table import STORED_ROW, Index, Key, Table
+from layerboard.events.table import KINDS, STORED_ROW, Index, Key, Table
 from layerboard.stats.reading import BUCKETS, Array
 
 _STATISTICS = ("min", "max", "mean", "std", "nan", "inf")
-_KIND_ORDER = ("weights", "activations", "gradients", "updates")
 
 
 def tensors_by_layer(
@@ -35,7 +34,7 @@ def tensors_by_layer(
                 buckets = Batch.buckets(*stored[key.tag]) if key.tag in stored else None
                 series[key].add(table.step, table.rows[row], buckets)
     by_layer = defaultdict(list)
-    for key in sorted(series, key=lambda key: _KIND_ORDER.index(key.kind)):
+    for key in (key for kind in KINDS for key in series if key.kind == kind):
         name = key.tag.removeprefix(f"{key.layer}/")
         by_layer[key.layer].append({"name": name, **series[key].packed()})
     return by_layer

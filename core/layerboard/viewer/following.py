@@ -47,7 +47,7 @@ class FollowedRun:
             return self._views
 
     def judge(self, views: Views, seconds: float) -> int:
-        """Diagnose more samples, for about so long. Returns how many have been judged in all."""
+        """Diagnose more samples, for about so long. Returns how many are left."""
         deadline = time.monotonic() + seconds
         with self._lock:
             model, judged = self._history.model, self._judged
@@ -62,7 +62,7 @@ class FollowedRun:
                 self._judged.append(table)
                 if time.monotonic() > deadline:
                     break
-            return len(self._judged)
+            return len(views.samples) - len(self._judged)
 
 
 def views_of(history: History) -> Views:

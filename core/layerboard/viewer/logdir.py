@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from functools import lru_cache
 
-from layerboard.events.files import event_files, open_file, run_folders
+from layerboard.events.files import event_files, normalized, open_file, run_folders
 from layerboard.events.table import MODEL_TAG
 from layerboard.viewer.following import FollowedRun
 
@@ -48,9 +48,11 @@ class Logdir:
         return next((name for name in names[:_MOST_TRIED] if _is_ours(folders[name])), None)
 
     def _list(self) -> dict[str, str]:
+        # Only now, so that it is the tab which says if a URL's driver is missing.
+        roots = {normalized(root): group for root, group in self.roots.items()}
         return {
             run_name(folder, root, group): folder
-            for root, group in self.roots.items()
+            for root, group in roots.items()
             for folder in run_folders(root)
         }
 

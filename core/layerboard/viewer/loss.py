@@ -9,6 +9,9 @@ import numpy as np
 from layerboard.stats.reading import Array
 
 _STRETCHES = 1000
+_HELD_OUT = {"val", "valid", "validation", "eval", "test"}
+# Any other word in a tag names one term of the loss, as in `kl_loss`.
+_OF_THE_WHOLE = {"loss", "losses", "total", "train", "training", "batch", "step", "epoch"}
 
 
 class Loss(NamedTuple):
@@ -20,10 +23,10 @@ class Loss(NamedTuple):
 def loss_tag(tags: Iterable[str]) -> str | None:
     """The scalar likeliest to be the training loss of each step."""
 
-    def unlikeliness(tag: str) -> tuple[bool, bool, bool, int]:
-        words = set(re.split(r"[^a-z]+", tag.lower()))
-        held_out = not words.isdisjoint({"val", "valid", "validation", "eval", "test"})
-        return "scale" in words, held_out, "epoch" in words, len(tag)
+    def unlikeliness(tag: str) -> tuple[int, ...]:
+        words = set(re.findall(r"[a-z]+", tag.lower()))
+        is_held_out, is_a_term = bool(words & _HELD_OUT), bool(words - _OF_THE_WHOLE - _HELD_OUT)
+        return "scale" in words, is_held_out, is_a_term, "epoch" in words, len(tag)
 
     return min((tag for tag in tags if "loss" in tag.lower()), key=unlikeliness, default=None)
 

@@ -14,7 +14,6 @@ from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug.wrappers import Request
 
-from layerboard.events import files
 from layerboard.events.table import PLUGIN
 from layerboard.viewer import wire
 from layerboard.viewer.assets import STATIC, plotly_script
@@ -72,8 +71,8 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
     def _overview(self, request: Request) -> Payload:
         run = self._run(request)
         views = run.views(read_on=True)
-        judged = run.judge(views, _DIAGNOSIS_SECONDS)
-        return views.overview(run.findings, judged)
+        unjudged = run.judge(views, _DIAGNOSIS_SECONDS)
+        return views.overview(run.findings, unjudged)
 
     def _measure(self, request: Request) -> Payload:
         if (name := request.args.get("name", "")) not in MEASURES:
@@ -93,7 +92,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
 
 def _roots(flags: Any) -> dict[str, str | None]:
     if flags.logdir:
-        return {files.normalized(flags.logdir): None}
+        return {flags.logdir: None}
     return dict(data_ingester._parse_event_files_spec(flags.logdir_spec or None))
 
 

@@ -1,6 +1,5 @@
 """The three questions that the page asks about a run: its overview, one measure, and one layer."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -55,14 +54,15 @@ class Views:
                 layers[name] = Layer(name, "")
         return list(layers.values())
 
-    def overview(self, findings: Sequence[Finding], judged: int | None = None) -> Payload:
-        """`judged` is how many of the samples the findings cover, if not all."""
+    def overview(self, findings: Sequence[Finding], unjudged: int = 0) -> Payload:
+        """`unjudged` is how many of the samples the findings do not cover yet."""
         latest = self.samples[-1].wall_time if self.samples else 0
         return {
             # Changes whenever the answers to the other two questions do.
-            "version": f"{len(self.samples)} {latest}",
-            "samples": len(self.samples),
-            "judged": len(self.samples) if judged is None else judged,
+            "version": f"{len(self.samples)} {latest} {sorted({f.step for f in findings})}",
+            "has_statistics": bool(self.samples),
+            "samples": sum(not table.facts.final for table in self.samples),
+            "unjudged": unjudged,
             "types": [[layer.name, layer.type] for layer in self.layers],
             "overflows": [table.step for table in self.tables if table.facts.skipped],
             "clipped": any(table.facts.clipping == "after" for table in self.tables),
@@ -111,15 +111,18 @@ class Views:
         last = len(self.tables) - 1
         # The last table may hold only the final weights, so the one before it counts as an end too.
         chosen = {*np.linspace(0, last, count).round().astype(int).tolist(), last - 1}
-        # A NaN in the loss is sampled at the step after its own.
-        steps = [table.step for table in self.tables]
-        chosen |= {bisect_left(steps, step) for step in notable}
-        return [table for at, table in enumerate(self.tables) if at in chosen]
+        steps = set(map(self._sampled_from, notable))
+        return [each for at, each in enumerate(self.tables) if at in chosen or each.step in steps]
+
+    def _sampled_from(self, step: int) -> int:
+        """The first sampled step from this one on: a NaN in the loss is sampled only afterwards."""
+        return next((table.step for table in self.tables if table.step >= step), step)
 
     def _finding(self, finding: Finding) -> Payload:
         shown = ("rule", "severity", "layer", "step", "cleared_step", "message", "advice")
         return {name: getattr(finding, name) for name in shown} | {
-            "measure": self._measure_showing(finding)
+            "measure": self._measure_showing(finding),
+            "sampled_step": self._sampled_from(finding.step),
         }
 
     def _measure_showing(self, finding: Finding) -> str:

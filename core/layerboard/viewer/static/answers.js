@@ -26,9 +26,12 @@ export class Answers {
     return this.#get([route, run, name], version);
   }
 
-  /** Ask for the catalogue and these runs' overviews again. Returns whether any has changed. */
-  async refresh(runs) {
-    let changed = await this.#renew(["catalogue"], runs.slice(0, 1));
+  /**
+   * Ask for the catalogue and these runs' overviews again. Returns whether any has changed.
+   * Naming the run to stay `on` spares the search for the one to open.
+   */
+  async refresh(runs, on) {
+    let changed = await this.#renew(["catalogue"], [on]);
     const { runs: listed } = await this.catalogue();
     for (const run of listed) {
       if (runs.includes(run)) changed = (await this.#renew(["overview", run])) || changed;

@@ -34,7 +34,11 @@ export function start({ ask, plotly, compact = false }) {
   const main = element("main", { hidden: true }, board.node, !compact && details.node);
   const page = element(".page", {}, toolbar.node, trouble, findings.node, notice, main);
   const typesOf = memo((...overviews) => new Map(overviews.flatMap(({ types }) => types)));
-  let [drawings, reloads, hasLoaded] = [0, 0, false];
+  const axisOf = memo((...maps) => StepAxis.over(maps));
+  const runNames = () => [state.run, state.other].filter(Boolean);
+  // What is on the screen is stale while it belongs to other runs than the chosen ones.
+  const isStale = () => shownRuns !== JSON.stringify(runNames());
+  let [drawings, reloads, hasLoaded, shownRuns] = [0, 0, false, null];
 
   toolbar.node.hidden = true;
   page.classList.toggle("compact", compact);
@@ -49,10 +53,11 @@ export function start({ ask, plotly, compact = false }) {
 
   function open(run) {
     Object.assign(state, opening(run), run === state.other && { other: state.run });
+    state.settled = true;
     draw();
   }
 
-  function focus({ measure, layer, step }) {
+  function focus({ measure, layer, sampled_step: step }) {
     const filter = matcher(state.filter)(layer) ? state.filter : "";
     const toggled = new Map([...state.toggled].filter(([, isOpen]) => isOpen));
     choose({ measure, layer, step, filter, toggled, zoom: null, jumps: state.jumps + 1 });
@@ -66,7 +71,7 @@ export function start({ ask, plotly, compact = false }) {
     if (!hasLoaded) return; // what is on its way is fresh
     reloads++;
     try {
-      const changed = await answers.refresh([state.run, state.other].filter(Boolean));
+      const changed = await answers.refresh(runNames(), state.settled ? state.run : "");
       if (changed || !trouble.hidden) await draw();
     } catch (error) {
       complain(error);
@@ -79,14 +84,14 @@ export function start({ ask, plotly, compact = false }) {
     const turn = ++drawings;
     const isLatest = () => turn === drawings;
     page.ariaBusy = "true";
+    page.classList.toggle("stale", isStale());
     try {
       const { catalogue, runs } = await gather();
       if (runs.length) await plotly;
       if (isLatest()) await show(catalogue, runs, isLatest);
       if (!isLatest()) return;
       trouble.hidden = true;
-      const unfinished = runs.some(({ overview }) => overview.judged < overview.samples);
-      if (unfinished) setTimeout(poll);
+      if (runs.some(({ overview }) => overview.unjudged)) setTimeout(poll);
     } catch (error) {
       if (isLatest()) complain(error);
     }
@@ -95,10 +100,14 @@ export function start({ ask, plotly, compact = false }) {
 
   async function gather() {
     const catalogue = await answers.catalogue();
-    if (!catalogue.runs.includes(state.run)) Object.assign(state, opening(catalogue.first));
+    const allowed = state.settled ? catalogue.runs : [catalogue.first];
+    if (!allowed.includes(state.run)) Object.assign(state, opening(catalogue.first));
     if (!catalogue.runs.includes(state.other) || state.other === state.run) state.other = null;
-    const names = [state.run, state.other].filter(Boolean);
+    // Another run can be chosen even while this one is slow to read, or cannot be read.
+    if (toolbar.node.hidden) toolbar.draw(catalogue, state, []);
+    const names = runNames();
     const overviews = await Promise.all(names.map((name) => answers.overview(name)));
+    if (overviews[0]?.has_statistics) state.settled = true;
     if (names.length && state.guided) await guide(names[0], overviews[0], catalogue.measures);
     const maps = await Promise.all(
       names.map((name) => answers.about("measure", name, state.measure)),
@@ -112,8 +121,8 @@ export function start({ ask, plotly, compact = false }) {
   /** Until the user chooses, show the likeliest fault, or else a measure that the run has. */
   async function guide(run, overview, measures) {
     const finding = overview.findings.find(({ severity }) => severity !== "info");
-    let { measure = state.favourite, layer = null, step = null } = finding ?? {};
-    for (const key of overview.samples ? [measure, ...measures.map(({ key }) => key)] : []) {
+    let { measure = state.favourite, layer = null, sampled_step: step = null } = finding ?? {};
+    for (const key of overview.has_statistics ? [measure, ...measures.map(({ key }) => key)] : []) {
       measure = key;
       if ((await answers.about("measure", run, key)).layers.length) break;
     }
@@ -121,9 +130,11 @@ export function start({ ask, plotly, compact = false }) {
   }
 
   async function show(catalogue, chosen, isLatest) {
+    shownRuns = JSON.stringify(chosen.map(({ name }) => name));
+    page.classList.remove("stale");
     toolbar.draw(catalogue, state, chosen);
     findings.draw(chosen);
-    const lacking = chosen.find(({ overview }) => !overview.samples);
+    const lacking = chosen.find(({ overview }) => !overview.has_statistics);
     main.hidden = !chosen.length || Boolean(lacking);
     notice.hidden = !main.hidden;
     if (lacking) return fill(notice, noStatistics(lacking.name));
@@ -131,6 +142,8 @@ export function start({ ask, plotly, compact = false }) {
 
     const { steps, layers } = chosen[0].map;
     const types = typesOf(...chosen.map(({ overview }) => overview));
+    const axis = axisOf(...chosen.map(({ map }) => map));
+    const step = state.step ?? steps.at(-1);
     const view = {
       ...state,
       runs: chosen,
@@ -139,7 +152,10 @@ export function start({ ask, plotly, compact = false }) {
       measures: catalogue.measures,
       measure: catalogue.measures.find(({ key }) => key === state.measure),
       layer: types.has(state.layer) || compact ? state.layer : (layers[0] ?? [...types.keys()][0]),
-      step: state.step ?? new StepAxis(steps).stepAt(Infinity),
+      step,
+      axis,
+      // The step that the page names. Whatever it shows of another step says so.
+      namedStep: axis.steps[axis.nearest(step)],
     };
     await board.draw(view);
     if (compact) return;
@@ -153,7 +169,10 @@ export function start({ ask, plotly, compact = false }) {
 
   function complain(error) {
     fill(trouble, failure(error)).hidden = false;
-    if (toolbar.node.hidden || !window.Plotly) notice.hidden = true;
+    if (!isStale()) return;
+    main.hidden = notice.hidden = true;
+    findings.draw([]);
+    shownRuns = null;
   }
 
   function poll() {
@@ -171,8 +190,10 @@ export function start({ ask, plotly, compact = false }) {
 
 /**
  * The choices that begin anew with each run. No `step` means the latest one, and the page is
- * `guided` to the first finding until the user chooses something.
+ * `guided` to the first finding until the user chooses something. It is not `settled` on a run with
+ * no statistics that the user did not pick, and leaves it for the first that has some.
  */
 function opening(run) {
-  return { run, layer: null, step: null, zoom: null, filter: "", toggled: new Map(), guided: true };
+  const choices = { layer: null, step: null, zoom: null, filter: "", toggled: new Map() };
+  return { run, ...choices, guided: true, settled: false };
 }

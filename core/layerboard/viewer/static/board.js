@@ -44,8 +44,8 @@ export function createBoard(actions) {
   rowMarks.labels.onclick = () => board.focus({ preventScroll: true });
 
   function move(samples, layers) {
-    const { names, view, sample } = shown;
-    const step = view.runs[0].map.steps[sample + samples] ?? view.step;
+    const { names, view } = shown;
+    const step = view.axis.stepAt(view.axis.nearest(view.step) + samples);
     const layer = names[names.indexOf(view.layer) + layers] ?? view.layer;
     actions.choose(samples ? { step } : { layer });
   }
@@ -97,7 +97,7 @@ export function createBoard(actions) {
     const shared = { ...layout, scale, lossScale };
     const drawings = runs.map((run, at) => columns[at].draw(run, shared, view));
     const samples = drawings.map(({ sample }) => sample);
-    shown = { view, names: layout.names, sample: samples[0] };
+    shown = { view, names: layout.names };
     await Promise.all([
       ...drawings.map(({ drawn }) => drawn),
       profile.draw(samples, shared, view),

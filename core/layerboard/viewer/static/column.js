@@ -68,7 +68,7 @@ export function createColumn(number, actions) {
       const inView = (position) => position >= axis.first && position <= axis.last;
       const sample = axis.nearest(step);
       const pins = run.overview.findings.toReversed().map((finding) => {
-        const [row, at] = [rowOf.get(finding.layer), axis.nearest(finding.step)];
+        const [row, at] = [rowOf.get(finding.layer), axis.nearest(finding.sampled_step)];
         if (row === undefined || !inView(at)) return null;
         const style = { left: along(at), top: `${(100 * (row + 0.5)) / rows.length}%` };
         return element("i.badge.pin", { style, dataset: { severity: finding.severity } });

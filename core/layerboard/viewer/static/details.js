@@ -2,7 +2,7 @@
 
 import { MARGIN, drawBands, drawHistogram } from "./distributions.js";
 import { element, fill, pointerShare } from "./dom.js";
-import { counted, measured, number, shape, whole } from "./format.js";
+import { counted, measured, number, shape, spread, whole } from "./format.js";
 import { clear, colour, cursor, curve, exceptions, plot } from "./plots.js";
 import { SHARE_SCALE, curveScale } from "./scales.js";
 import { StepAxis } from "./steps.js";
@@ -32,7 +32,7 @@ export function createDetails({ choose }) {
   }
 
   /** `layers` has the details of the layer in each run, or null where a run lacks it. */
-  function draw(layers, { runs, measures, step }) {
+  function draw(layers, { runs, measures, step, namedStep }) {
     const present = layers.filter(Boolean);
     const curves = measures.filter(({ key }) =>
       present.some((each) => isTelling(key, each.curves[key])),
@@ -77,10 +77,8 @@ export function createDetails({ choose }) {
         wide.map((figure) => figure.node),
       );
     }
-    const steps = present.flatMap((each) =>
-      Object.values(each.curves).flatMap((series) => [...series.steps]),
-    );
-    shown = { layers, step, axis: new StepAxis(Float64Array.from(new Set(steps)).sort()) };
+    const axis = StepAxis.over(present.flatMap((each) => Object.values(each.curves)));
+    shown = { layers, step, namedStep, axis };
     return drawVisible();
   }
 
@@ -128,7 +126,7 @@ function curveFigure({ key, title, scale: kind }, onclick) {
   const [chart, reading] = [element(".curve", { onclick }), element("span.reading")];
   return {
     node: element("figure", {}, element("figcaption", {}, element("b", {}, title), reading), chart),
-    draw({ layers, step, axis }) {
+    draw({ layers, step, namedStep, axis }) {
       const all = layers
         .map((each, run) => ({ run, ...each?.curves[key] }))
         .filter((each) => each.steps);
@@ -140,10 +138,14 @@ function curveFigure({ key, title, scale: kind }, onclick) {
           ...exceptions(x, values, scale, color, (value) => value === Infinity),
         ];
       });
-      const now = ({ run, steps, values }) => [
-        layers.length > 1 && element(`i.dot.run-${run}`),
-        measured(values[new StepAxis(steps).nearest(step)], kind),
-      ];
+      const now = ({ run, steps, values }) => {
+        const at = new StepAxis(steps).nearest(step);
+        return [
+          layers.length > 1 && element(`i.dot.run-${run}`),
+          measured(values[at], kind),
+          steps[at] !== namedStep && ` at ${whole(steps[at])}`,
+        ];
+      };
       fill(reading, all.flatMap(now));
       return plot(chart, traces, {
         margin: MARGIN,
@@ -161,10 +163,10 @@ function tensorFigure(name, run, comparing, onclick) {
   const title = element("b", {}, comparing && element(`i.dot.run-${run}`), name);
   return {
     node: element("figure.tensor", {}, element("figcaption", {}, title, reading), bands, histogram),
-    draw({ layers, step, axis }) {
+    draw({ layers, step, namedStep, axis }) {
       const tensor = layers[run].tensors.find((each) => each.name === name);
       const [at, color] = [new StepAxis(tensor.steps).nearest(step), colour(`run-${run}`)];
-      fill(reading, describe(tensor, at, step));
+      fill(reading, describe(tensor, at, namedStep));
       reading.title = `From ${number(tensor.min[at])} to ${number(tensor.max[at])}`;
       return Promise.all([
         drawBands(bands, tensor, axis, tensor.steps[at], color),
@@ -179,7 +181,7 @@ function describe({ steps, mean, std, nan, inf, replayed, sampled }, at, step) {
     replayed && "replayed",
     sampled && "from a sample",
     steps[at] !== step && `step ${whole(steps[at])}`,
-    !Number.isNaN(mean[at]) && `${number(mean[at], 2)} ± ${number(std[at], 2)}`,
+    !Number.isNaN(mean[at]) && spread(mean[at], std[at]),
   ];
   const spoiled = [nan[at] > 0 && `${whole(nan[at])} NaN`, inf[at] > 0 && `${whole(inf[at])} ∞`];
   const joined = (some) => some.filter(Boolean).join(" · ");

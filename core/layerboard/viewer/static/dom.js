@@ -16,6 +16,12 @@ export function fill(parent, ...children) {
   return parent;
 }
 
+/** As `fill`, but if nothing has changed the old elements stay, and keep the keyboard's focus. */
+export function refill(parent, ...children) {
+  const fresh = fill(parent.cloneNode(), ...children);
+  if (!fresh.isEqualNode(parent)) parent.replaceChildren(...fresh.childNodes);
+}
+
 export function loadScript(src) {
   return new Promise((onload, onerror) => {
     document.head.append(element("script", { src, onload, onerror }));

@@ -1,6 +1,6 @@
 // The findings, in plain words, the likeliest cause first. Each leads to its layer and step.
 
-import { element, fill, memo } from "./dom.js";
+import { element, refill } from "./dom.js";
 import { counted, whole } from "./format.js";
 
 export function createFindings({ focus }) {
@@ -23,32 +23,28 @@ export function createFindings({ focus }) {
     );
   }
 
-  const list = memo((names, ...overviews) => {
-    const entries = overviews.flatMap((overview, at) => {
+  function draw(runs) {
+    const entries = runs.flatMap(({ name, overview }, at) => {
       const chip = () =>
-        overviews.length > 1 &&
-        element("span.chip", {}, element(`i.dot.run-${at}`), JSON.parse(names)[at]);
+        runs.length > 1 && element("span.chip", {}, element(`i.dot.run-${at}`), name);
       const found = overview.findings.map((finding) => entry(finding, chip()));
       return [...found, ...remarks(overview).map(([kind, text]) => remark(kind, chip(), text))];
     });
-    fill(node, entries);
-  });
+    refill(node, entries);
+  }
 
-  return {
-    node,
-    draw: (runs) =>
-      list(JSON.stringify(runs.map((run) => run.name)), ...runs.map((run) => run.overview)),
-  };
+  return { node, draw };
 }
 
-function remarks({ samples, judged, findings, types, damage }) {
+function remarks({ has_statistics, samples, unjudged, findings, types, damage }) {
   const extent = `${counted(samples, "sample")} of ${counted(types.length, "layer")}`;
   const more = damage.length > 1 ? ` (and ${damage.length - 1} more)` : "";
+  const verdict = samples
+    ? ["healthy", `No findings in ${extent}.`]
+    : ["info", "No training step was sampled, so there is nothing to diagnose."];
   return [
-    judged < samples && ["info", `Diagnosing: ${whole(judged)} of ${extent} so far.`],
-    samples > 0 &&
-      judged === samples &&
-      !findings.length && ["healthy", `No findings in ${extent}.`],
+    unjudged > 0 && ["info", `Diagnosing: ${counted(unjudged, "sample")} to go.`],
+    has_statistics && !unjudged && !findings.length && verdict,
     damage.length > 0 && ["info", `Part of this run could not be read: ${damage[0]}${more}`],
   ].filter(Boolean);
 }

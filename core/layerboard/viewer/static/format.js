@@ -17,6 +17,13 @@ export function alike(values, digits) {
   return values.map((value) => number(value, digits, values.every(isPlain)));
 }
 
+/** The mean gets the digits that it needs beside a small deviation: 1.014 ± 0.018. */
+export function spread(mean, std) {
+  const decade = (value) => Math.floor(Math.log10(Math.abs(value)));
+  const more = Math.min(Math.max(decade(mean) - decade(std) || 0, 0), 5);
+  return `${number(mean, 2 + more)} ± ${number(std, 2)}`;
+}
+
 export function whole(value) {
   return WHOLE.format(value);
 }

@@ -24,7 +24,9 @@ export function createProfile({ choose }, move) {
     { onclick: () => choose({ zoom: null }) },
     "Show all steps",
   );
-  const stepper = element(".stepper", {}, unzoom, element("b", {}, "Depth profile"), steps);
+  const elsewhere = element("small");
+  const title = element("b", {}, "Depth profile");
+  const stepper = element(".stepper", {}, unzoom, title, steps, elsewhere);
   const [chart, axis] = [element(".profile"), element(".profile-axis")];
   const body = element(".profile-frame", {}, chart);
   let shown;
@@ -60,7 +62,12 @@ export function createProfile({ choose }, move) {
         cells: new Cells(view.runs[at].map, rows, scale, sample, sample, 1),
       }));
       shown = { rows, profiles, view };
-      fill(step, `step ${whole(view.runs[0].map.steps[samples[0]])}`);
+      fill(step, `step ${whole(view.namedStep)}`);
+      // One of two runs may have no sample at that step.
+      const own = samples.map((sample, at) => view.runs[at].map.steps[sample]);
+      const odd = own.findIndex((each) => each !== view.namedStep);
+      fill(elsewhere, odd >= 0 && [element(`i.dot.run-${odd}`), `at step ${whole(own[odd])}`]);
+      elsewhere.hidden = !view.comparing;
       unzoom.hidden = !view.zoom;
       return drawLines(chart, axis, profiles, scale);
     },

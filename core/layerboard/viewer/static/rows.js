@@ -1,6 +1,6 @@
 // What marks the rows: the names beside the map, and the frames round chosen and sick layers.
 
-import { element, fill } from "./dom.js";
+import { element, fill, refill } from "./dom.js";
 import { counted } from "./format.js";
 
 const [LINE_HEIGHT, ROOMY_LINE] = [12, 16];
@@ -26,7 +26,7 @@ export function createRows({ choose, toggle }) {
         {
           title: key ? `${label}: ${counted(layers.length, "layer")}. Click to open.` : label,
           style: { top: `${(row + 0.5) * rowHeight}px` },
-          dataset: { severity: severities.get(row) ?? "" },
+          dataset: { key: key ?? "", severity: severities.get(row) ?? "" },
           ariaCurrent: String(row === selected),
           onclick: () => (key ? toggle(key, true) : choose({ layer: label })),
         },
@@ -37,11 +37,11 @@ export function createRows({ choose, toggle }) {
     };
     const bracket = ({ key, label, first, last, nesting }) => {
       const style = { ...span(first, last), left: `${7 * nesting}px` };
-      const onclick = () => toggle(key, false);
-      return element("button.bracket", { title: `Fold ${label}`, style, onclick });
+      const [title, onclick] = [`Fold ${label}`, () => toggle(key, false)];
+      return element("button.bracket", { title, style, dataset: { key }, onclick });
     };
     const labelled = rowsToLabel(rows, rowHeight, [selected, ...severities.keys()]);
-    fill(labels, labelled.map(label), opened.map(bracket));
+    refill(labels, labelled.map(label), opened.map(bracket));
 
     const frame = (selector, row, gridColumn, dataset) =>
       element(selector, { style: { ...span(row), gridColumn }, dataset });

@@ -43,7 +43,7 @@ export function curveScale(arrays) {
   if (finite.some((value) => value < 0)) return linearScale(finite, finite, finite);
   // Each curve has its own body, so that one run is never beyond the scale for being unlike another.
   const logs = arrays.map((values) => sortedLogs([values])).filter((each) => each.length);
-  const ends = logs.length ? logs.flatMap((each) => body(each, 1.5, 6)) : [0];
+  const ends = logs.length ? logs.flatMap(withoutOutliers) : [0];
   const [low, high] = [Math.min(...ends), Math.max(...ends)];
   if (high - low > 1.7) return scale(Math.log10, low, high, decades(low, high, 3));
   const [least, most] = [finite.includes(0) ? 0 : 10 ** low, 10 ** high];
@@ -106,6 +106,13 @@ function scale(at, least, most, ticks) {
     place: (value) => Math.min(Math.max(at(value), low), high),
     side: (value) => (at(value) > high) - (at(value) < low),
   };
+}
+
+/** A few far values are outliers. Many are a run that diverged, and belong on the chart. */
+function withoutOutliers(logs) {
+  const [low, high] = body(logs, 1.5, 6);
+  const outside = logs.filter((each) => each < low || each > high).length;
+  return outside > logs.length / 4 ? [logs[0], logs.at(-1)] : [low, high];
 }
 
 /** The range that reaches from the median until a gap, or a greatest distance, is too wide. */

@@ -3,6 +3,8 @@
 
 import { shortStep } from "./format.js";
 
+const LETTER_PIXELS = 6.5;
+
 export class StepAxis {
   /** `zoom` is the first and last step to show. */
   constructor(steps, zoom = null) {
@@ -11,6 +13,12 @@ export class StepAxis {
     this.last = zoom ? this.nearest(zoom[1]) : steps.length - 1;
     this.length = this.last - this.first + 1;
     this.range = [this.first - 0.5, this.last + 0.5];
+  }
+
+  /** The axis with the steps of all these series. */
+  static over(series) {
+    const steps = new Set(series.flatMap((each) => [...each.steps]));
+    return new StepAxis(Float64Array.from(steps).sort());
   }
 
   /** Steps outside the samples, from `start` and up to `end`, share the outer half columns. */
@@ -46,13 +54,14 @@ export class StepAxis {
   layout(pixels, spacing = 44) {
     const shown = Array.from({ length: this.length }, (_, at) => this.first + at);
     shown.sort((a, b) => roundness(this.steps[b]) - roundness(this.steps[a]));
-    const apart = (spacing * this.length) / pixels;
+    const label = (at) => shortStep(this.steps[at]);
+    const room = (at) => Math.max(spacing, LETTER_PIXELS * (label(at).length + 2));
+    const areApart = (a, b) => (Math.abs(a - b) * pixels) / this.length >= (room(a) + room(b)) / 2;
     const tickvals = [];
     for (const at of shown) {
-      if (tickvals.every((other) => Math.abs(other - at) >= apart)) tickvals.push(at);
+      if (tickvals.every((other) => areApart(at, other))) tickvals.push(at);
     }
-    const ticktext = tickvals.map((at) => shortStep(this.steps[at]));
-    return { range: [...this.range], tickvals, ticktext, showgrid: false };
+    return { range: [...this.range], tickvals, ticktext: tickvals.map(label), showgrid: false };
   }
 
   #within(position) {
