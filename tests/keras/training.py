@@ -1,6 +1,7 @@
 """The ways of training that Board must follow, in Keras 3 and in Keras 2."""
 
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -49,6 +50,8 @@ class Training:
     def assert_untapped(self, model):
         assert "layerboard" not in self.keras.layers.Layer.__call__.__module__
         assert "layerboard" not in model.train_function.__module__
+        assert "evaluate" not in vars(type(model))
+        assert not hasattr(self.keras.callbacks.CallbackList.on_epoch_end, "__wrapped__")
         assert not {"apply", "stateless_apply", "apply_gradients"} & set(vars(model.optimizer))
 
     def test_each_batch_has_its_own_loss_not_the_running_mean(self):
@@ -158,6 +161,65 @@ class Training:
             list(run.stats["dense/activations"].steps) == list(run.scalars["loss"].steps) == [0, 1]
         )
         assert_logged(run, "dense/weights", 2, model.get_weights()[0])
+
+    def assert_ends_after(self, steps, model):
+        """The log is whole as soon as `fit` has raised, and Keras is as it was."""
+        self.assert_untapped(model)
+        run = layerboard.read("run")
+        assert list(run.scalars["loss"].steps) == list(range(steps))
+        assert list(run.stats["hidden/weights"].steps) == [0, steps]
+        assert_logged(run, "hidden/weights", steps, PLAIN.expected(steps)[steps]["hidden/weights"])
+
+    @pytest.mark.parametrize(
+        ("hook", "steps"),
+        [("train_batch_end", 1), ("test_batch_begin", 2), ("epoch_end", 2), ("train_end", 2)],
+    )
+    def test_ctrl_c_in_another_callback_loses_nothing(self, hook, steps):
+        def interrupt(*_, **__):
+            raise KeyboardInterrupt
+
+        model, data = self.network(), batches(PLAIN, 2)
+        interrupting = self.callback(**{f"on_{hook}": interrupt})
+        # The traceback is kept, as a notebook does.
+        with pytest.raises(KeyboardInterrupt) as _kept:
+            fit(model, *data, [interrupting, board(every=100)], validation_data=data)
+        self.assert_ends_after(steps, model)
+
+    def test_an_error_in_validation_loses_nothing(self):
+        model, (x, y) = self.network(), batches(PLAIN, 2)
+        with pytest.raises(ValueError, match="shape") as _kept:
+            fit(model, x, y, [board(every=100)], validation_data=(x[:, 1:], y))
+        self.assert_ends_after(2, model)
+
+    def test_an_error_in_the_data_loses_nothing(self):
+        def data():
+            yield from map(PLAIN.batch, range(5))
+            raise OSError("a file is missing")
+
+        # Each backend reads ahead by another amount.
+        model, ended = self.network(), []
+        counting = self.callback(on_train_batch_end=lambda batch, logs=None: ended.append(batch))
+        with pytest.raises(Exception, match="a file is missing") as _kept:
+            fit(model, data(), callbacks=[board(every=100), counting])
+        self.assert_ends_after(len(ended), model)
+
+    def test_an_error_of_fit_itself_loses_nothing_once_it_has_been_handled(self):
+        model, (x, y) = self.network(), batches(PLAIN, 2)
+        with pytest.raises(ValueError, match="cardinality"):
+            fit(model, x, y, [board(every=100)], validation_data=(x[1:], y))
+        gc.collect()
+        self.assert_ends_after(2, model)
+
+    def test_an_error_that_a_callback_catches_ends_nothing(self):
+        model, (x, y) = self.network(), batches(PLAIN, 2)
+
+        def evaluate(epoch, logs=None):
+            with pytest.raises(ValueError, match="cardinality"):
+                model.evaluate(x[1:], y)
+
+        fit(model, x, y, [board(every=100), self.callback(on_epoch_end=evaluate)], epochs=2)
+        self.assert_untapped(model)
+        assert list(layerboard.read("run").stats["hidden/weights"].steps) == [0, 4]
 
     def test_backup_and_restore_resumes_the_run(self):
         def interrupt(epoch, logs=None):

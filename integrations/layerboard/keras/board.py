@@ -108,14 +108,14 @@ class Board(Callback):  # type: ignore[misc]
     def _attach(self) -> None:
         training = self._training
         if training:
-            training.interception.withdraw()
+            training.withdraw()
             self._next_step = training.step
         if not (training and training.follows(self._fitted)):
             self._training = training = Training(self._fitted, self._recorder)
         first_fit = not self._recorder.started
         training.start(self._next_step)
         if first_fit:
-            # Keras does not tell its callbacks about a `fit` that ends in an exception.
+            # For an exception that no tripwire hears of, or after which the state was gone.
             at_exit(self._finish_interrupted)
 
     def _finish(self) -> None:

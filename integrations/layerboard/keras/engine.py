@@ -41,6 +41,8 @@ class Engine:
     runs_ahead = False
     # Whether `take` costs so little that it may be used just to count batches.
     takes_freely = False
+    # What a step raises when the data has run out, after which `fit` goes on.
+    end_of_data: tuple[type[Exception], ...] = (StopIteration,)
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self._model = subject, subject.model
@@ -65,6 +67,9 @@ class Engine:
 
     def hand_back(self) -> None:
         """Make the model whole for the user, who may not let Keras get the result."""
+
+    def settle(self) -> None:
+        """Bring the model's variables up to date, where Keras does so only after an epoch."""
 
     def run_on_first(self, action: Callable[[], None]) -> None:
         """Run what only the first process has to do. If it raises, so should the others."""

@@ -64,6 +64,9 @@ class JaxEngine(Engine):
     def hand_back(self) -> None:
         self._subject.private.store_jax_state(self._model, self._state)
 
+    def settle(self) -> None:
+        self._subject.private.sync_jax_state(self._model)
+
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         state, iterator = arguments
         stacked = self.span() > 1 and self._subject.private.stacks_batches()

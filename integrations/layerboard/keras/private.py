@@ -96,8 +96,10 @@ class Private:
         model._jax_state = {
             f"{name}_variables": each for name, each in zip(groups, state, strict=True)
         }
-        sync = getattr(model, "state_sync", None) or model.jax_state_sync
-        sync()
+        self.sync_jax_state(model)
+
+    def sync_jax_state(self, model: Any) -> None:
+        (getattr(model, "state_sync", None) or model.jax_state_sync)()
 
     def primal(self, tracer: Any) -> Any:
         """A value without the derivative that JAX carries along with it."""

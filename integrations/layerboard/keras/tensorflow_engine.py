@@ -24,6 +24,8 @@ _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Var
 
 
 class TensorFlowEngine(Engine):
+    end_of_data = (StopIteration, tf.errors.OutOfRangeError)
+
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self.meter = Meter()

@@ -16,6 +16,7 @@ from layerboard.keras.losses import Losses
 from layerboard.keras.replays import Replays
 from layerboard.keras.sampler import Sampler
 from layerboard.keras.subject import Subject
+from layerboard.keras.tripwires import Tripwires
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import Sample
 
@@ -52,6 +53,7 @@ class Training:
         self._step_guard = self._notices.guard("follow a training step")
         self._loss_guard = self._notices.guard("log the loss")
         self._is_built = False
+        self._tripwires: Tripwires | None = None
         self.interception = Interception(model, self._run)
 
     @property
@@ -69,6 +71,9 @@ class Training:
         self._losses.restart()
         self._sampler.drop()
         self._recorder.start(self.step, writes=self._engine.first_process)
+        model, callback_list = self._subject.model, self._subject.library.callbacks.CallbackList
+        with self._notices.guard("prepare for a `fit` that ends in an exception"):
+            self._tripwires = Tripwires(model, callback_list, self._end_early, self._end_late)
         if self.interception.function is None:
             self._notices.warn(
                 "this release of Keras has no train_function, so only the epochs' metrics and the "
@@ -83,8 +88,15 @@ class Training:
                 values[f"epoch/{name}"] = _mean_of(value)
         self._recorder.scalars(max(self.step - 1, 0), values, quiet=True)
 
-    def end(self) -> None:
+    def withdraw(self) -> None:
+        """Take away all that stands in for a part of Keras."""
         self.interception.withdraw()
+        if self._tripwires:
+            self._tripwires.remove()
+
+    def end(self) -> None:
+        self.withdraw()
+        self._engine.settle()
         self._catch_up()
         self._subject.structure.scan()
         self._sampler.commit(self._sampler.weights_at(self.step, final=True))
@@ -101,16 +113,15 @@ class Training:
                 execution = _Execution(each, self._clock.step, self._clock.batches)
                 result = self._execute(function, execution)
             return result
-        except StopIteration:
+        except self._engine.end_of_data:
             raise
         except BaseException as error:
-            done = execution is not None and execution.done
-            if done:
+            if execution and execution.done:
                 self._hand_back()
-            # Other errors may only mean that the data has run out, and `fit` then goes on.
-            if done or isinstance(error, KeyboardInterrupt):
-                self._end_early(counted=done)
-            self._recorder.flush()
+            uncounted = execution is not None and execution.first_batch == self._clock.batches
+            # A graph that fails may still have moved the optimizer's counter, and nothing else.
+            may_have_run = self._engine.eager or isinstance(error, KeyboardInterrupt)
+            self._end_early(recount=uncounted and may_have_run)
             raise
         finally:
             self._engine.release()
@@ -227,14 +238,21 @@ class Training:
             if execution.span > 1 and not self._engine.takes_freely:
                 self._clock.advance(execution.span)  # some of its batches may have been trained on
 
-    def _end_early(self, counted: bool) -> None:
+    def _end_early(self, recount: bool = False) -> None:
         """Write the final weights now, as a notebook's process does not exit."""
-        if self._engine.only_process:  # the others may not be there to join in
-            # The state may be gone. It is tried again at exit, where a failure is reported.
-            with contextlib.suppress(Exception):
-                if not counted:
+        self.withdraw()
+        # The state may be gone. It is tried again at exit, where a failure is reported.
+        with contextlib.suppress(Exception):
+            if self._engine.only_process:  # the others may not be there to join in
+                if recount:
                     self._clock.recount(self._engine.span())
                 self.end()
+        with contextlib.suppress(Exception):  # the user's exception comes first
+            self._recorder.flush()
+
+    def _end_late(self) -> None:
+        # After another `fit`, the weights are no longer those that this one left.
+        self._end_early() if self.interception.is_same_fit else self.withdraw()
 
     def _hand_back(self) -> None:
         with self._notices.guard("give the model its state back"):
