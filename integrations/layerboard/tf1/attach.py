@@ -1,6 +1,6 @@
 """`summarize_layers`: for a train op that the user builds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from layerboard.diagnosis.finding import RULES
 from layerboard.recorder.options import Keywords, Options
-from layerboard.tf1 import gradients, private
+from layerboard.tf1 import gradients, private, replicas
 from layerboard.tf1.flow import ancestors
 from layerboard.tf1.gradients import Pairs
 from layerboard.tf1.minimizer import Minimizer
@@ -48,13 +48,17 @@ def summarize_layers(
     loss = checked_loss(loss, "summarize_layers")
     pairs = None if grads_and_vars is None else _checked_pairs(grads_and_vars)
     with loss.graph.as_default():
-        return _Attachment(loss, pairs, parsed).summary
+        losses, all_pairs = replicas.gather(loss), replicas.gather(pairs or [])
+        return replicas.once(
+            lambda: _Attachment(losses, gradients.of_all(all_pairs) or None, parsed).summary
+        )
 
 
 class _Attachment:
     """Orders the graph's train ops, present and future, after the ops that read their weights."""
 
-    def __init__(self, loss: tf.Tensor, pairs: Pairs | None, options: Options) -> None:
+    def __init__(self, losses: list[tf.Tensor], pairs: Pairs | None, options: Options) -> None:
+        loss, *self._other_losses = losses
         self._loss, self._pairs = loss, pairs
         graph = loss.graph
         self._writer = Monitor(graph, options) if options.logdir else None
@@ -64,10 +68,11 @@ class _Attachment:
         self._variables = [variable for _, variable in pairs] if pairs else tf.trainable_variables()
         self._first: list[tf.Operation] = []
         self._train_op: tf.Operation | None = None
-        self._needed = ancestors([loss], control=True)
+        self._needed = ancestors(losses, control=True)
         with self._summarizer.notices.guard("take the layers' gradients"):
-            pairs = pairs or gradients.plain(loss, self._variables)
+            pairs = pairs or gradients.plain(losses, self._variables)
             training = Training(loss, pairs, pairs, global_step=tf.train.get_global_step())
+            training.other_losses = self._other_losses
             self._needed = ancestors(training.tensors(), control=True)
             self._first = self._summarizer.before(training)
         summary = self._summarizer.summary
@@ -81,23 +86,30 @@ class _Attachment:
         with self._summarizer.notices.guard("wait for a train op", private.DRIFT):
             private.on_new_train_op(graph, self._attach)
 
-    def _attach(self, train_op: tf.Operation | tf.Tensor) -> None:
-        if not isinstance(train_op, tf.Operation):
+    def _attach(self, train_op: Any) -> None:
+        if tf.is_symbolic_tensor(train_op):
             return  # a wrapper of an op that is in the collection too
-        with self._summarizer.notices.guard("attach to the train op", private.DRIFT):
-            minimizer = Minimizer(train_op, self._variables, self._needed)
+        fetches = replicas.copies(train_op)
+        guard = self._summarizer.notices.guard("attach to the train op", private.DRIFT)
+        with guard, replicas.as_first():
+            minimizer = Minimizer(_op_of(fetches[0]), self._variables, self._needed)
             first = list(self._first)
             if minimizer.update and minimizer.minimizes(self._loss, self._pairs):
-                first += self._follow(train_op, minimizer)
+                first += self._follow(fetches, minimizer)
             for op in minimizer.update:
                 for each in first:
                     private.run_after(op, each)
 
-    def _follow(self, train_op: tf.Operation, minimizer: Minimizer) -> list[tf.Operation]:
-        """Take the first train op of the loss for ours. Returns what its update must wait for."""
+    def _follow(self, fetches: Sequence[Any], minimizer: Minimizer) -> list[tf.Operation]:
+        """Take the first train op of the loss for ours. Returns what its update must wait for.
+
+        `fetches` has that op, or a tensor for each replica.
+        """
+        train_op = _op_of(fetches[0])
         self._train_op = self._train_op or train_op
         if not self._writer:
-            self._summarizer.hand_out(train_op)
+            for fetch in fetches:
+                self._summarizer.hand_out(fetch)
             return []
         if train_op is not self._train_op:
             self._writer.notices.warn(
@@ -107,20 +119,27 @@ class _Attachment:
             )
             return []
         first = self._write_from(minimizer, self._writer)
-        for last in self._writer.after(minimizer.update):
-            private.run_after(train_op, last)
-        self._writer.hand_out(train_op)
-        self._writer.expect_steps_from(train_op)
+        last = self._writer.after(minimizer.update)
+        for fetch in fetches:
+            for each in last:
+                private.run_after(_op_of(fetch), each)
+            self._writer.hand_out(fetch)
+            self._writer.expect_steps_from(fetch)
         return first
 
     def _write_from(self, minimizer: Minimizer, writer: Monitor) -> list[tf.Operation]:
         training = minimizer.training(self._loss, self._pairs)
+        training.other_losses = self._other_losses
         if names := ", ".join(each.op.name for each in training.untraced):
             writer.notices.warn(
                 f"the gradients of {names} are not logged, as the optimizer's ops do not show "
                 "them. Pass summarize_layers the pairs from compute_gradients."
             )
         return writer.before(training)
+
+
+def _op_of(fetch: tf.Operation | tf.Tensor) -> tf.Operation:
+    return getattr(fetch, "op", fetch)
 
 
 def _checked_pairs(given: Iterable[Any]) -> Pairs:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
 
-from layerboard.recorder.options import Keywords
-from layerboard.tf1 import gradients
+from layerboard.recorder.options import Keywords, Options
+from layerboard.tf1 import gradients, replicas
 from layerboard.tf1.gradients import Pairs
 from layerboard.tf1.monitor import Monitor, checked_loss
 from layerboard.tf1.probe import Training
@@ -116,10 +116,8 @@ def optimize_loss(
         training.increments = increment_global_step and global_step is not None
         _summarize_classically(training, wanted)
 
-        monitor = Monitor(loss.graph, parsed)
-        monitor.ask(optimizer, training)
-        classic = tf.get_collection(tf.GraphKeys.SUMMARIES)[earlier_summaries:]
-        with tf.control_dependencies(monitor.before(training, classic)):
+        monitor, first = _monitored(training, optimizer, earlier_summaries, parsed)
+        with tf.control_dependencies(first):
             update = optimizer.apply_gradients(
                 pairs, global_step if increment_global_step else None, name="train"
             )
@@ -195,10 +193,7 @@ def create_train_op(
 
         training = Training(loss, pairs, unclipped, global_step=global_step)
         training.increments, training.halts_on_nan = global_step is not None, check_numerics
-        monitor = Monitor(loss.graph, parsed)
-        monitor.ask(optimizer, training)
-        classic = tf.get_collection(tf.GraphKeys.SUMMARIES)[earlier_summaries:]
-        first = monitor.before(training, classic)
+        monitor, first = _monitored(training, optimizer, earlier_summaries, parsed)
         with tf.name_scope("train_op") as scope, tf.control_dependencies(first):
             if check_numerics:
                 loss = tf.check_numerics(loss, "LossTensor is inf or nan")
@@ -211,11 +206,27 @@ def create_train_op(
         return train_op
 
 
+def _monitored(
+    training: Training, optimizer: tf.train.Optimizer, earlier_summaries: int, options: Options
+) -> tuple[Monitor, list[tf.Operation]]:
+    """The monitor of a step, and the ops that its update must wait for."""
+    classic = tf.get_collection(tf.GraphKeys.SUMMARIES)[earlier_summaries:]
+    whole = training.of_all_replicas()
+
+    def build() -> tuple[Monitor, list[tf.Operation]]:
+        monitor = Monitor(whole.loss.graph, options)
+        monitor.ask(optimizer, whole)
+        return monitor, monitor.before(whole, classic)
+
+    return replicas.once(build)
+
+
 def _train_tensor(
     loss: tf.Tensor, update: tf.Operation, update_ops: Iterable[tf.Operation], monitor: Monitor
 ) -> tf.Tensor:
+    last = replicas.once(lambda: monitor.after([update]))
     # The original makes the loss itself wait for the update ops, so that its summary runs them.
-    with tf.control_dependencies([update, *update_ops, *monitor.after([update])]):
+    with tf.control_dependencies([update, *update_ops, *last]):
         train_op = tf.identity(loss, name="control_dependency")
     monitor.hand_out(train_op)
     return train_op

@@ -4,21 +4,30 @@ A sparse gradient may name one row several times. Its norm is that of the rows' 
 the originals go wrong.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow.compat.v1 as tf
 
+from layerboard.tf1 import replicas
 from layerboard.tf1.gate import GRADIENTS_SCOPE, our_scope
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Pairs: TypeAlias = list[tuple[Gradient | None, tf.Variable]]
 
 
-def plain(loss: tf.Tensor, variables: list[tf.Variable]) -> Pairs:
-    """Gradients of our own, which need nothing that the loss does not."""
-    with our_scope(loss.graph, GRADIENTS_SCOPE):
-        return list(zip(tf.gradients(loss, variables) if variables else (), variables, strict=True))
+def plain(losses: Sequence[tf.Tensor], variables: list[tf.Variable]) -> Pairs:
+    """Gradients of our own, which need nothing that the replicas' losses do not."""
+    copies = [copy for variable in variables for copy in replicas.copies(variable)]
+    with our_scope(losses[0].graph, GRADIENTS_SCOPE):
+        found = iter(tf.gradients(list(losses), copies) if copies else ())
+    return [(_terms(next(found) for _ in replicas.copies(each)), each) for each in variables]
+
+
+def of_all(each_replica: Sequence[Pairs]) -> Pairs:
+    """The replicas' pairs as one list, in which a gradient is the tuple of its terms."""
+    together = zip(*each_replica, strict=True)
+    return [(_terms(gradient for gradient, _ in pairs), pairs[0][1]) for pairs in together]
 
 
 def values_of(gradient: Gradient) -> tf.Tensor:
@@ -82,6 +91,12 @@ def summarize_values(name: str, gradient: Gradient) -> None:
         values = tf.reshape(values_of(gradient), [-1])
         finite = tf.boolean_mask(values, tf.is_finite(values))
     tf.summary.histogram(name, finite)
+
+
+def _terms(gradients: Iterable[Gradient | None]) -> Any:
+    """They are added up later, on sampled steps only."""
+    terms = tuple(each for each in gradients if each is not None)
+    return terms if len(terms) > 1 else next(iter(terms), None)
 
 
 def _changed(pairs: Pairs, change: Callable[[Gradient, tf.Variable], Gradient]) -> Pairs:

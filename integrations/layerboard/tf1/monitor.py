@@ -11,7 +11,7 @@ from layerboard.notices import Notices
 from layerboard.recorder.options import Options
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.summarizer import Summarizer
-from layerboard.tf1 import gradients, graph_def, private
+from layerboard.tf1 import gradients, graph_def, private, replicas
 from layerboard.tf1.courier import Courier
 from layerboard.tf1.flow import ancestors, feeds, is_write
 from layerboard.tf1.gate import our_scope
@@ -56,7 +56,8 @@ class Monitor:
         if place := _unreachable_place(self._graph):
             self.notices.warn(
                 f"no layer is logged, because the train op is built {place}. Training is as "
-                "usual. Build it at the top level of a tf.Graph to have them."
+                "usual. To have them, build it at the top level of a tf.Graph, or of the function "
+                "that MirroredStrategy.run is given."
             )
             return []
         with self.notices.guard("add the layers' summaries to the graph"), our_scope(self._graph):
@@ -126,16 +127,17 @@ def _with_a_folder_of_its_own(options: Options, taken: set[str]) -> Options:
 
 
 def _unreachable_place(graph: tf.Graph) -> str | None:
-    if tf.distribute.has_strategy():
-        return "under a distribution strategy"
     if graph.building_function or not graph.is_fetchable(tf.no_op()):
         return "inside a function, a loop or a branch"
+    is_mirrored = any(len(replicas.copies(each)) > 1 for each in tf.trainable_variables())
+    if (is_mirrored or tf.distribute.has_strategy()) and not replicas.are_building():
+        return "for a distribution strategy, outside MirroredStrategy.run"
     return None
 
 
 def _changing_nothing(training: Training) -> Training:
     """Gradients taken under `tf.control_dependencies(update_ops)` would run those when fetched."""
-    needed = ancestors([training.loss], control=True)
+    needed = ancestors(training.losses, control=True)
     update_ops = {getattr(each, "op", each) for each in tf.get_collection(tf.GraphKeys.UPDATE_OPS)}
 
     def has_effects(tensors: Sequence[tf.Tensor]) -> bool:
@@ -145,7 +147,7 @@ def _changing_nothing(training: Training) -> Training:
     if training.learning_rate is not None and has_effects([training.learning_rate]):
         training = replace(training, learning_rate=None)
     if has_effects(training.tensors()):
-        pairs = gradients.plain(training.loss, [variable for _, variable in training.pairs])
+        pairs = gradients.plain(training.losses, [variable for _, variable in training.pairs])
         training = replace(training, pairs=pairs, unclipped=pairs)
     return training
 
@@ -153,6 +155,6 @@ def _changing_nothing(training: Training) -> Training:
 def _needing_no_other_feed(training: Training) -> Training:
     """`merge_all()` must not come to need the placeholder of a learning rate."""
     rate = training.learning_rate
-    if rate is not None and feeds(ancestors([rate])) - feeds(ancestors([training.loss])):
+    if rate is not None and feeds(ancestors([rate])) - feeds(ancestors(training.losses)):
         return replace(training, learning_rate=None)
     return training

@@ -1,8 +1,8 @@
 """The tensors of a training step that are logged, and their readings."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -15,9 +15,9 @@ from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.recorder.tabulate import total_norm
 from layerboard.recorder.tags import MOST_ACTIVATIONS, Tags
 from layerboard.stats.reading import stack
-from layerboard.tf1 import graph_def
+from layerboard.tf1 import graph_def, replicas
 from layerboard.tf1.flow import is_maintained
-from layerboard.tf1.gradients import Gradient, Pairs
+from layerboard.tf1.gradients import Gradient, Pairs, of_all
 from layerboard.tf1.layers import Finder, GraphLayer
 
 Read = Callable[[tf.Variable], tf.Tensor]
@@ -41,10 +41,31 @@ class Training:
     increments: bool = False
     # A loss that is not finite raises, and the update is not made.
     halts_on_nan: bool = False
+    # Those of the replicas after the first.
+    other_losses: Sequence[tf.Tensor] = ()
+
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        return [self.loss, *self.other_losses]
+
+    def of_all_replicas(self) -> "Training":
+        first, *others = every = replicas.gather(self)
+        if not others:
+            return first
+        pairs = unclipped = of_all([each.pairs for each in every])
+        if first.unclipped is not first.pairs:
+            unclipped = of_all([each.unclipped or [] for each in every])
+        losses = [each.loss for each in others]
+        return replace(first, pairs=pairs, unclipped=unclipped, other_losses=losses)
+
+    def scalar_loss(self) -> tf.Tensor:
+        """The replicas' gradients are summed, so what they minimize is the sum of their losses."""
+        means = [each if each.shape.rank == 0 else tf.reduce_mean(each) for each in self.losses]
+        return tf.add_n(means) if self.other_losses else means[0]
 
     def tensors(self) -> list[tf.Tensor]:
         """What the update needs anyway."""
-        needed = [self.loss, self.learning_rate, [gradient for gradient, _ in self.pairs]]
+        needed = [self.losses, self.learning_rate, [gradient for gradient, _ in self.pairs]]
         return [each for each in tf.nest.flatten(needed, True) if each is not None]
 
 
@@ -58,7 +79,8 @@ class Tensors(NamedTuple):
     """Symbolic while the graph is built, and then with the values of one step."""
 
     weights: dict[ParameterId, tf.Tensor]
-    activations: dict[tuple[str, int], tf.Tensor]
+    # One for each replica.
+    activations: dict[tuple[str, int], list[tf.Tensor]]
     gradients: dict[ParameterId, Any]
     # The gradients that make up the whole model's norm, where those above do not.
     for_norm: list[Any]
@@ -104,7 +126,7 @@ class Probe:
             return
         self._is_settled = True
         for key, gradient in list(self._gradients.items()):
-            if gradient is None and is_maintained(self._variables[key]):
+            if gradient is None and is_maintained(replicas.copies(self._variables[key])[0]):
                 del self._gradients[key]
                 self._trained.remove(self._variables[key].op.name)
         self.describe_to(recorder)
@@ -145,14 +167,15 @@ class Probe:
         }
         whole = [pair for pair in training.unclipped or training.pairs if pair[0] is not None]
         is_covered = len(gradients) == len(whole) and not self._is_clipped_here
+        twins = [replicas.twins(training.loss, other) for other in training.other_losses]
         activations = {
-            (layer.name, number): admit(output)
+            (layer.name, number): [admit(output), *(admit(twin(output)) for twin in twins)]
             for layer in self._layers
             if not layer.hidden and "activations" in self._kinds
             for number, output in enumerate(layer.outputs[:MOST_ACTIVATIONS])
         }
         facts = {name: getattr(training, name) for name in ("learning_rate", "loss_scale")}
-        facts["loss"] = scalar_loss(training.loss)
+        facts["loss"] = training.scalar_loss()
         return Tensors(
             self.weights(read, "weights") or self.weights(read, "updates"),
             activations,
@@ -168,8 +191,9 @@ class Probe:
         facts.clipping = "before" if self.training.unclipped is self.training.pairs else "after"
         sample = Sample(step, facts)
         sample.disconnected = [key for key, each in self._gradients.items() if each is None]
-        for key, tensor in tensors.activations.items():
-            sample.activations[key] = [self._meter.measure(tensor, self._unit_axes[key[0]])]
+        for key, outputs in tensors.activations.items():
+            axis = self._unit_axes[key[0]]
+            sample.activations[key] = [self._meter.measure(each, axis) for each in outputs]
         if "weights" in self._kinds:
             sample.weights = self._measure_each(tensors.weights)
         sample.gradients = self._measure_each(tensors.gradients)
@@ -246,16 +270,16 @@ class Probe:
             )
 
 
-def scalar_loss(loss: tf.Tensor) -> tf.Tensor:
-    return loss if loss.shape.rank == 0 else tf.reduce_mean(loss)
-
-
 def _admitted(gradient: Gradient, variable: tf.Variable, admit: Admit) -> Any:
-    if not isinstance(gradient, tf.IndexedSlices):
-        return admit(gradient)
+    """The sum of a gradient's terms, one for each replica."""
+    terms = gradient if isinstance(gradient, tuple) else (gradient,)
+    if not isinstance(terms[0], tf.IndexedSlices):
+        return reduce(tf.add, map(admit, terms))
     # An int32 tensor lives on the host, whatever the device of its op.
-    indices = tf.cast(admit(gradient.indices), tf.int64)
-    return _Slices(admit(gradient.values), indices, tf.constant(variable.shape.as_list(), tf.int64))
+    indices = [tf.cast(admit(each.indices), tf.int64) for each in terms]
+    values = [admit(each.values) for each in terms]
+    shape = tf.constant(variable.shape.as_list(), tf.int64)
+    return _Slices(tf.concat(values, 0), tf.concat(indices, 0), shape)
 
 
 def _is_selected(layer: GraphLayer, recorder: Recorder) -> bool:

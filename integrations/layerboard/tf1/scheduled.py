@@ -14,7 +14,7 @@ from layerboard.tf1.clock import Alarm, Clock, Waking, known
 from layerboard.tf1.courier import Courier
 from layerboard.tf1.flow import ancestors
 from layerboard.tf1.gate import call_python, our_scope
-from layerboard.tf1.probe import Probe, Tensors, scalar_loss
+from layerboard.tf1.probe import Probe, Tensors
 from layerboard.tf1.watcher import state_of
 
 _LONGEST_SLEEP = 1000
@@ -40,7 +40,7 @@ class ScheduledWrites:
         self._late_writes: list[tf.Operation] = []
 
         self._clock = clock = Clock(training.global_step, training.increments)
-        clock.wake(scalar_loss(training.loss), self._wake)
+        clock.wake(training.scalar_loss(), self._wake)
         tensors = probe.tensors(clock.awake.read, clock.awake.admit)
         (measured,) = call_python(self._measure, [clock.woken_step, tensors])
         written = self._write_summaries([*classic, *self._new_summaries()])

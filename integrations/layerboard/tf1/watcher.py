@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from layerboard import lifetime
 from layerboard.diagnosis.finding import Finding
 from layerboard.recorder.options import Options
+from layerboard.tf1 import replicas
 from layerboard.tf1.courier import Courier
 
 _NOTHING_CAPTURED = (
@@ -93,8 +94,9 @@ def watcher_of(op: tf.Tensor | tf.Operation) -> Watcher:
     Example:
         >>> watcher_of(train_op).finish(session)
     """
-    if isinstance(op, tf.Operation) or tf.is_symbolic_tensor(op):
-        watcher = state_of(op.graph).watchers.get(getattr(op, "op", op).name)
+    first = replicas.copies(op)[0]
+    if isinstance(first, tf.Operation) or tf.is_symbolic_tensor(first):
+        watcher = state_of(first.graph).watchers.get(getattr(first, "op", first).name)
         if watcher:
             return watcher
     raise ValueError(
