@@ -80,7 +80,8 @@ def _encode_few(tags: Sequence[str], rows: Array) -> bytes:
     apart = (narrow[:, 1:-2] < narrow[:, 2:-1]).all(axis=1) | (rows["min"] == rows["max"])
     fits = apart & np.isfinite(narrow[:, 0]) & np.isfinite(narrow[:, -1])
 
-    data, pieces = _triples(narrow, counts).tobytes(), []
+    data = _triples(narrow, counts).tobytes()
+    pieces: list[bytes] = []
     starts = (np.arange(len(rows)) * BUCKETS + first) * _PLAIN_BUCKET_BYTES
     for row, (tag, start, size, plain) in enumerate(
         zip(tags, starts.tolist(), (last - first).tolist(), fits.tolist(), strict=True)
