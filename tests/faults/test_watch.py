@@ -1,14 +1,9 @@
 """The same faults, met by a real training loop."""
 
 import contextlib
-import gc
 import shutil
 import signal
-import sys
-import threading
 
-import numpy as np
-import psutil
 import pytest
 import torch
 from torch.nn.modules import module as module_hooks
@@ -18,7 +13,7 @@ import layerboard
 from layerboard import LayerboardWarning
 from layerboard.diagnosis.finding import RULES
 from tests.core import logs
-from tests.faults import disks, processes
+from tests.faults import disks, processes, soak
 from tests.support.checks import assert_identical
 from tests.support.tensorboard_readers import READERS
 from tests.torch.helpers import (
@@ -176,7 +171,7 @@ def test_a_remote_logdir(s3):
 def test_a_soak_of_100_000_steps_is_flat():
     model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    x, process, counts, sizes = torch.ones(1, 2), psutil.Process(), [], []
+    x, vitals = torch.ones(1, 2), soak.Vitals(100_000)
     gradients = torch.tensor([1.0, -1.0]).reshape(2, 1, 1)
 
     with watching(model, every=100, ignore=RULES) as watcher:
@@ -185,17 +180,9 @@ def test_a_soak_of_100_000_steps_is_flat():
             model(x).backward(gradients[step % 2])
             optimizer.step()
             watcher.log(loss=1.0)
-            if step % 40_000 == 19_950:
+            if vitals.are_due(step):
                 watcher.flush()
-                gc.collect()
-                threads = threading.active_count()
-                counts.append((hook_count(model, optimizer), threads, process.num_fds()))
-                sizes.append((sys.getallocatedblocks(), process.memory_info().rss))
+                vitals.take(hook_count(model, optimizer))
 
-    hooks, threads, descriptors = np.subtract(counts[-1], counts[0])
-    # Our one thread comes and goes, and so do the sockets of other tests.
-    assert (hooks, threads <= 1, descriptors <= 4) == (0, True, True), counts
-    blocks, resident = np.subtract(sizes[-1], sizes[0])
-    assert blocks < 400  # fewer than one for every other sample
-    assert resident < 32 << 20
+    vitals.assert_flat()
     assert len(layerboard.read("run").scalars["loss"].steps) == 100_000
