@@ -9,4 +9,4 @@ pytest.register_assert_rewrite("tests.devices.contract", "tests.core.stats_suppo
 def _small_blocks(request, monkeypatch):
     """Small tensors then fill blocks and need several pieces, as large ones do on a GPU."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(batches, "WIDTHS", (1024, 4096))
+        monkeypatch.setattr(batches, "BLOCK", 8192)

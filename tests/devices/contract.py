@@ -1,5 +1,7 @@
 """What every library's meter must do, on the host and by the device's path."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -73,7 +75,7 @@ class MeterContract:
         @given(st.lists(arrays(DTYPES, sizes=(70,)), min_size=1, max_size=6))
         def check(drawn):
             # A few shapes only, for JAX's sake: a short probe, a block, and two pieces.
-            drawn = [without_subnormals(each).ravel()[:4900] for each in drawn]
+            drawn = [without_subnormals(each).ravel()[:9000] for each in drawn]
             drawn = [each[:20] if at % 3 == 2 else each for at, each in enumerate(drawn)]
             meter = self.Meter(on_device=True)
             readings = [meter.measure(self.tensor(each)) for each in drawn]
@@ -129,6 +131,24 @@ class MeterContract:
         array.flat[3] = np.nan
         assert self.measured(array, axis, on_device).units is None
 
+    @pytest.mark.parametrize("dtype", [np.uint16, ml_dtypes.float8_e4m3fn])
+    def test_units_of_formats_that_need_widening(self, dtype):
+        array = abs(normal(1000, 9) * 50).astype(dtype)
+        assert_close(self.measured(array, 1), array, 1)
+
+    def test_a_failed_block_loses_no_earlier_reading(self, monkeypatch):
+        def out_of_memory(*_):
+            raise MemoryError
+
+        meter, tensor, readings = self.Meter(on_device=True), self.tensor(normal(1024)), []
+        with monkeypatch.context() as patch:
+            patch.setattr(type(meter._ops), "stack", out_of_memory)
+            with contextlib.suppress(MemoryError):
+                while True:
+                    readings.append(meter.measure(tensor))
+        meter.collect()
+        assert [each["max"] for each in readings] == [normal(1024).max()] * len(readings)
+
     @BOTH_PATHS
     @pytest.mark.parametrize("size", [1024, 9000])
     def test_a_tensor_is_captured_as_it_is_when_measured(self, size, on_device):
@@ -163,6 +183,12 @@ class MeterContract:
         meter = self.Meter(on_device)
         with pytest.raises(ValueError, match="changed its"):
             meter.change(self.tensor(normal(1024)), meter.keep(self.tensor(normal(1))))
+
+    @BOTH_PATHS
+    def test_a_weight_that_moved_to_or_from_the_host_is_refused(self, on_device):
+        weight = self.tensor(normal(1024))
+        with pytest.raises(ValueError, match="changed its device"):
+            self.Meter(on_device).change(weight, self.Meter(not on_device).keep(weight))
 
     def test_one_transfer_serves_a_whole_step(self, monkeypatch):
         drawn = [normal(*shape) for shape in [(20, 7), (1024,), (3000,), (9000,)] * 5]

@@ -3,12 +3,14 @@ import contextlib
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import config, ops
+from tensorflow.python.framework import config, op_callbacks, ops
 
 from layerboard.devices import reduction
 from layerboard.devices.tensorflow import Meter, to_numpy
 from tests.core.stats_support import assert_statistics
 from tests.devices.contract import BOTH_PATHS, MeterContract, assert_close, normal
+
+VIEWS = ("Reshape", "StopGradient")
 
 
 @pytest.fixture(autouse=True)
@@ -46,13 +48,28 @@ class TestContract(MeterContract):
         def traces_after(*sizes):
             for size in sizes:
                 self.measured(normal(size))
-            names = [name for name in vars(reduction) if name.startswith(("find_", "reduce_"))]
+            names = [name for name in vars(reduction) if name.startswith(("find_", "survey"))]
             stages = [Meter._ops.compile(getattr(reduction, name)) for name in names]
             return [stage.experimental_get_tracing_count() for stage in stages]
 
         first = traces_after(101, 3001, 9001)
         assert all(first)
         assert traces_after(7, 102, 3002, 20_002) == first
+
+    def test_a_small_tensor_takes_one_launch(self):
+        def launches(count):
+            seen, meter, tensor = [], Meter(on_device=True), tf.constant(normal(20, 7))
+            op_callbacks.add_op_callback(lambda name, *_, **__: seen.append(name))
+            try:
+                for _ in range(count):
+                    meter.measure(tensor)
+                meter.collect()
+            finally:
+                op_callbacks.clear_op_callbacks()
+            return sum(tf.compat.as_str(name) not in VIEWS for name in seen)
+
+        launches(1)  # traces
+        assert launches(8) - launches(1) == 7
 
     @pytest.mark.gpu
     @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="needs a GPU")

@@ -17,7 +17,7 @@ from layerboard.stats.sampling import MOST_KEPT, update_stride
 from tests.core.stats_support import assert_statistics
 from tests.devices.contract import BOTH_PATHS, MeterContract, assert_close, normal
 
-REAL_WIDTHS = batches.WIDTHS
+REAL_BLOCK = batches.BLOCK
 _READS = {"numpy", "item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__array__"}
 _WAITS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -96,14 +96,15 @@ class TestContract(MeterContract):
         assert readings[-1]["max"] == tensors[-1].max().item()
 
 
-def test_small_tensors_share_their_launches(monkeypatch):
-    monkeypatch.setattr(batches, "WIDTHS", REAL_WIDTHS)
-    meter, tensors = Meter(on_device=True), [torch.ones(size) for size in (64, 4096) * 128]
+@pytest.mark.parametrize(("sizes", "blocks"), [((64, 4096) * 400, 2), ((768 * 768,) * 7, 1)])
+def test_tensors_share_their_launches(sizes, blocks, monkeypatch):
+    monkeypatch.setattr(batches, "BLOCK", REAL_BLOCK)
+    meter, tensors = Meter(on_device=True), [torch.ones(size) for size in sizes]
     with Launches() as launches:
         readings = [meter.measure(each) for each in tensors]
         meter.collect()
-    assert len(launches.seen) < 2.5 * len(tensors)
-    assert [each["norm"] for each in readings] == [8, 64] * 128
+    assert len(launches.seen) <= len(tensors) + 175 * blocks
+    assert [each["norm"] for each in readings] == list(np.sqrt(sizes))
 
 
 def test_device_memory_is_bounded_whatever_the_layout():
@@ -112,7 +113,7 @@ def test_device_memory_is_bounded_whatever_the_layout():
     meter = Meter(on_device=True)
     with Launches() as launches:
         reading = meter.measure(weight, 1)
-    assert launches.largest <= batches.WIDTHS[-1]
+    assert launches.largest <= batches.BLOCK
     with Launches() as launches:
         meter.change(weight, meter.keep(weight))
     assert launches.largest <= MOST_KEPT
@@ -174,6 +175,14 @@ def test_a_sparse_gradient_is_summed_without_waiting_or_densifying(rows, lookups
     assert (reading["count"], reading["zeros"]) == (2 * rows, 2 * rows - len(sums))
     assert (reading["min"], reading["max"]) == (rows == 3, sums.max(initial=0))
     assert reading["norm"] == pytest.approx(np.linalg.norm(sums))
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_buckets_of_a_sparse_gradient_are_exact(sign, on_device):
+    array = np.zeros((100, 50), np.float32)
+    array[:30] = sign * (5 + normal(30, 50))
+    assert_close(measured(torch.from_numpy(array).to_sparse(1), on_device), array)
 
 
 KINDS = {

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,10 @@ import numpy as np
 from layerboard.devices.jax_ops import JaxOps
 from layerboard.devices.meter import BaseMeter
 from layerboard.devices.ops import Tensor
+from layerboard.devices.reduction import Given
 from layerboard.stats import host
 from layerboard.stats.reading import Array, Reading, merge
+from layerboard.stats.sampling import sample_shape
 from layerboard.stats.units import followed_axis
 
 
@@ -34,11 +36,20 @@ class Meter(BaseMeter):
     def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
         if self._is_on_one_cpu(tensor):
             return host.measure(np.asarray(tensor), unit_axis)
+        if isinstance(tensor, jax.core.Tracer):
+            raise TypeError(
+                "a traced array has no values yet; return it from the transformed function first"
+            )
         if not _is_spread(tensor):
             return super().measure(tensor, unit_axis)
         axis, shards = followed_axis(tensor.shape, unit_axis), _distinct_shards(tensor)
         first_units = [0 if axis is None else shard.index[axis].start or 0 for shard in shards]
-        return self._measure_shards(tensor, [shard.data for shard in shards], axis, first_units)
+        data = [shard.data for shard in shards]
+        if self._is_on_host(data[0]):
+            parts = _measure_alike([np.asarray(each) for each in data], axis)
+        else:
+            parts = self._measure_on_device(data, axis, Given())
+        return self._join(tensor, parts, first_units, sum(each.size for each in data))
 
     def keep(self, weight: Tensor) -> Any:
         if self._is_on_one_cpu(weight):
@@ -53,30 +64,26 @@ class Meter(BaseMeter):
             return host.change(np.asarray(weight), kept)
         if not isinstance(kept, _KeptShards):
             if _is_spread(weight):  # the step has spread it out
-                weight = jax.device_put(weight, getattr(kept, "sharding", _first_device(weight)))
+                weight = jax.device_put(weight, getattr(kept, "device", _first_device(weight)))
             return super().change(weight, kept)
         if not weight.sharding.is_equivalent_to(kept.sharding, weight.ndim):
             weight = jax.device_put(weight, kept.sharding)
-        pairs = zip(_distinct_shards(weight), kept.shards, strict=True)
-        moved = [self._difference(shard.data, before) for shard, before in pairs]
-        return self._measure_shards(weight, moved, None, [0] * len(moved))
-
-    def _measure_shards(
-        self, whole: Tensor, shards: Sequence[Tensor], axis: int | None, first_units: Sequence[int]
-    ) -> Reading:
-        parts = [self._measure(shard, axis, None) for shard in shards]
-        dtype = self._dtype_of(whole)
-        if self._is_on_host(shards[0]):
-            # Here a second look costs no wait, and makes the buckets exact.
-            if len(parts) > 1 and (rough := merge(parts))["high"] > rough["low"]:
-                parts = [
-                    self._measure(each, axis, (rough["low"], rough["high"])) for each in shards
-                ]
-            reading = _joined(dtype, parts, first_units)
+        data, dtype = [shard.data for shard in _distinct_shards(weight)], self._dtype_of(weight)
+        if self._is_on_host(data[0]):
+            pairs = zip(map(np.asarray, data), kept.shards, strict=True)
+            parts = _measure_alike([host.difference(*pair, dtype) for pair in pairs], None)
         else:
-            reading = self._derive(dtype, lambda: _joined(dtype, parts, first_units))
+            parts = self._batches_of(data[0]).change(data, kept.shards, dtype)
+        sampled = len(data) * math.prod(sample_shape(data[0].shape))
+        return self._join(weight, parts, [0] * len(data), sampled)
+
+    def _join(
+        self, whole: Tensor, parts: Sequence[Reading], first_units: Sequence[int], measured: int
+    ) -> Reading:
+        join = partial(_joined, dtype := self._dtype_of(whole), parts, first_units)
+        reading = join() if parts[0].row else self._derive(dtype, join)
         # Updates may be sampled, and other processes may hold some of the shards.
-        if sum(math.prod(shard.shape) for shard in shards) < whole.size:
+        if measured < whole.size:
             reading.sampled_from = whole.size
         return reading
 
@@ -113,6 +120,14 @@ def _distinct_shards(tensor: Tensor) -> list[Any]:
     for shard in tensor.addressable_shards:
         by_corner.setdefault(tuple(each.start or 0 for each in shard.index), shard)
     return [by_corner[corner] for corner in sorted(by_corner)]
+
+
+def _measure_alike(shards: Sequence[Array], axis: int | None) -> list[Reading]:
+    """Measure shards on the host, and look again so that they count into the same buckets."""
+    parts = [host.measure(each, axis) for each in shards]
+    if len(parts) == 1 or not (rough := merge(parts))["high"] > rough["low"]:
+        return parts
+    return [host.measure(each, axis, body=(rough["low"], rough["high"])) for each in shards]
 
 
 def _joined(dtype: str, parts: Sequence[Reading], first_units: Sequence[int]) -> Reading:

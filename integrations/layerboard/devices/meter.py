@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
+from layerboard.devices import copies
 from layerboard.devices.batches import Batches
 from layerboard.devices.ops import Ops, Tensor
+from layerboard.devices.reduction import Given
 from layerboard.stats import host
-from layerboard.stats.reading import Array, Body, Reading, with_zeros
+from layerboard.stats.reading import RARE, Array, Body, Reading, with_zeros
 from layerboard.stats.reference import Decode
-from layerboard.stats.sampling import sample_shape, sampled_from, update_stride
+from layerboard.stats.sampling import sampled_from
 from layerboard.stats.units import followed_axis
 
 
@@ -34,15 +36,16 @@ class BaseMeter:
             array, dtype, _ = self._host_view(weight)
             return host.keep(array, dtype)
         with self._ops.on(self._ops.device_of(weight)):
-            return self._ops.sample(weight, update_stride(math.prod(weight.shape)))
+            return copies.keep(self._ops, weight)
 
     def change(self, weight: Tensor, kept: Any) -> Reading:
         """The reading of a weight's update since it was kept."""
+        if self._is_on_host(weight) != isinstance(kept, bytes):
+            raise ValueError("a weight changed its device during the step, so has no update")
         if self._is_on_host(weight):
             array, dtype, decode = self._host_view(weight)
             return host.change(array, kept, dtype, decode)
-        reading = self._measure(self._difference(weight, kept), None, None)
-        reading.dtype = self._dtype_of(weight)
+        (reading,) = self._batches_of(weight).change([weight], [kept], self._dtype_of(weight))
         reading.sampled_from = sampled_from(math.prod(weight.shape))
         return reading
 
@@ -60,11 +63,15 @@ class BaseMeter:
         if self._is_on_host(tensor):
             array, dtype, decode = self._host_view(tensor)
             return host.measure(array, unit_axis, dtype, decode, body)
-        device = self._ops.device_of(tensor)
-        if device not in self._batches:
-            self._batches[device] = Batches(self._ops, device)
-        axis = followed_axis(tuple(tensor.shape), unit_axis)
-        return self._batches[device].measure(tensor, self._dtype_of(tensor), axis, body)
+        given = Given(*body, fixed=True) if body else Given()
+        return self._measure_on_device([tensor], unit_axis, given)[0]
+
+    def _measure_on_device(
+        self, shards: Sequence[Tensor], unit_axis: int | None, given: Given
+    ) -> list[Reading]:
+        first = shards[0]
+        axis = followed_axis(tuple(first.shape), unit_axis)
+        return self._batches_of(first).measure(shards, self._dtype_of(first), axis, given)
 
     def _measure_stored(self, values: Tensor, size: int, dtype: str) -> Reading:
         """Measure a sparse tensor of `size` values, of which all but `values` are zero."""
@@ -72,19 +79,16 @@ class BaseMeter:
         if self._is_on_host(values):
             array, stored_dtype, decode = self._host_view(values)
             return Reading(dtype, host.measure_padded(array, zeros, stored_dtype, decode).row)
-        stored = self._measure(values, None, None)
+        # The body takes in the zeros beforehand, so that adding them moves no edge.
+        given = Given(0.0, 0.0) if zeros * RARE >= size else Given()
+        (stored,) = self._measure_on_device([values], None, given)
         return self._derive(dtype, lambda: with_zeros(stored, zeros))
 
-    def _difference(self, weight: Tensor, kept: Any) -> Tensor:
-        if self._is_on_host(weight):
-            array, dtype, decode = self._host_view(weight)
-            return host.difference(array, kept, dtype, decode)
-        if tuple(getattr(kept, "shape", [-1])) != sample_shape(tuple(weight.shape)):
-            raise ValueError(
-                "a weight changed its shape or device during the step, so has no update"
-            )
-        with self._ops.on(self._ops.device_of(weight)):
-            return BaseMeter.keep(self, weight) - kept
+    def _batches_of(self, tensor: Tensor) -> Batches:
+        device = self._ops.device_of(tensor)
+        if device not in self._batches:
+            self._batches[device] = Batches(self._ops, device)
+        return self._batches[device]
 
     def _derive(self, dtype: str, derive: Callable[[], Reading]) -> Reading:
         """A reading that is made from others once they have been collected."""

@@ -7,10 +7,14 @@ from typing import Any, Protocol
 from layerboard.stats.reading import Array
 
 Tensor = Any
+# Results made ready for the outbox, by `Ops.pack`.
+Parcel = Any
 
 # Values are tallied in groups of this many, so that few threads contend for a counter. The width of
 # every block is a multiple of it.
 TALLY_GROUP = 1 << 10
+# The most values that are widened at once to find the units.
+MOST_WIDENED = 1 << 22
 
 
 def is_float64(dtype: Any) -> bool:
@@ -29,34 +33,43 @@ class Ops(Protocol):
     def compile(self, stage: Callable[..., Any]) -> Callable[..., Any]:
         """A function of `reduction`, with its first argument filled in."""
 
+    def per_shape(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        """The same for a function of `copies`, which then takes a tensor and constants."""
+
     def device_of(self, tensor: Tensor) -> Hashable: ...
 
     def on(self, device: Any) -> AbstractContextManager[Any]:
         """A context in which operations run on this device."""
 
-    def upload(self, array: Array, device: Any) -> Tensor: ...
+    def move(self, values: Any, device: Any) -> Any:
+        """Upload an array. A library with shards must also move lists and tuples of tensors."""
 
-    def download(self, results: Sequence[Tensor]) -> Array:
-        """The results, flattened and joined. This is the one transfer, and the one wait."""
+    # The way to the host
+
+    def pack(self, results: Sequence[Tensor]) -> Parcel:
+        """Stands for the results, flattened and joined."""
+
+    def post(self, outbox: list[Tensor], start: int, parcel: Parcel, size: int) -> None:
+        """Add a parcel of `size` numbers to an outbox that holds `start` of them so far."""
+
+    def download(self, outbox: Sequence[Tensor]) -> Array:
+        """The numbers posted, and perhaps more. This is the one transfer, and the one wait."""
 
     # From a tensor of any shape and real dtype
 
-    def row(self, tensor: Tensor, width: int) -> Tensor:
-        """The values as they are now, for `stack` to make a row of a block of."""
+    def row(self, tensor: Tensor, stride: int, width: int) -> Tensor:
+        """A flat copy of every `stride`-th value, for `stack` to make a row of a block of."""
 
     def stack(self, rows: Sequence[Tensor], width: int) -> Tensor: ...
 
     def pieces(self, tensor: Tensor, width: int) -> Sequence[Callable[[], Tensor]]:
         """Functions that each make a block of one row, and together cover a larger tensor."""
 
-    def pick(self, tensor: Tensor, positions: Tensor) -> Tensor:
+    def pick(self, tensor: Tensor, positions: Array) -> Tensor:
         """A block of the values at these positions in the flattened tensor."""
 
     def units(self, tensor: Tensor, axis: int) -> Sequence[Tensor]:
         """The largest value of each unit, then the mean of each."""
-
-    def sample(self, tensor: Tensor, stride: int) -> Tensor:
-        """A copy in a block's dtype: whole, or of every `stride`-th value and flat."""
 
     # Along the rows of a block, keeping two dimensions
 

@@ -5,13 +5,23 @@ float64: sums are taken of values shifted and scaled into -1..1, and the host sc
 """
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from layerboard.devices.ops import Ops, Tensor, is_float64
+from layerboard.devices.ops import Ops, Parcel, Tensor, is_float64
 from layerboard.stats.body import FEWEST_PROBED, body_of
 from layerboard.stats.reading import BODY_BUCKETS, BUCKETS, RARE, ROW, Array, quietly
+
+
+class Given(NamedTuple):
+    """The body if it is `fixed`, and otherwise a range that the chosen body must take in."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    fixed: bool = False
 
 
 class Frame(NamedTuple):
@@ -39,11 +49,13 @@ _SHARED_COLUMNS = len(Frame._fields) + 2
 RESULT_COLUMNS = _SHARED_COLUMNS + len(Sums._fields) + BUCKETS
 
 
-def reduce_whole(ops: Ops, block: Tensor, positions: Tensor, given: Tensor) -> Tensor:
-    """The result of each row, where every row is a whole tensor: all the stages below at once."""
+def survey(
+    ops: Ops, block: Tensor, positions: Tensor, given: Tensor
+) -> tuple[Frame, Sums, tuple[Tensor, Tensor]]:
+    """The next four stages at once, where every row is a whole tensor."""
     frame = find_frame(ops, *find_extremes(ops, block), ops.take(block, abs(positions)), positions)
     sums = find_sums(ops, block, frame)
-    return find_result(ops, block, frame, sums, *find_body(ops, frame, sums, given))
+    return frame, sums, find_body(ops, frame, sums, given)
 
 
 def find_extremes(ops: Ops, block: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +64,6 @@ def find_extremes(ops: Ops, block: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def find_frame(ops: Ops, least: Tensor, most: Tensor, probe: Tensor, positions: Tensor) -> Frame:
-    """Position -1 pads a probe that is short of values."""
     xp = ops.xp
     telling = (positions >= 0) & (abs(probe) < math.inf) & (probe != 0)
     count = ops.total(telling, probe.dtype)
@@ -76,24 +87,31 @@ def find_sums(ops: Ops, block: Tensor, frame: Frame) -> Sums:
 
 
 def find_body(ops: Ops, frame: Frame, sums: Sums, given: Tensor) -> tuple[Tensor, Tensor]:
-    """`given` has two columns, with NaN where the body is to be chosen."""
+    """`given` has the columns of `Given`."""
     xp = ops.xp
     mean, std = (each / frame.scale for each in _scaled_moments(xp, frame, sums))
     core, nonzero_share = (frame.core_low, frame.core_high), 1 - sums.zeros / sums.finite
     low, high = body_of(frame.least, frame.most, mean, std, core, nonzero_share, xp)
-    is_given = given[:, :1] <= given[:, 1:]
-    return xp.where(is_given, given[:, :1], low), xp.where(is_given, given[:, 1:], high)
+    first, last, fixed = given[:, :1], given[:, 1:2], given[:, 2:] > 0
+    low, high = xp.minimum(low, first), xp.maximum(high, last)
+    return xp.where(fixed, first, low), xp.where(fixed, last, high)
+
+
+def common_body(ops: Ops, bodies: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """One body for a tensor's shards. One with no finite value has the body inf..-inf."""
+    lows, highs = zip(*bodies, strict=True)
+    return reduce(ops.xp.minimum, lows), reduce(ops.xp.maximum, highs)
 
 
 def find_result(
     ops: Ops, block: Tensor, frame: Frame, sums: Sums, low: Tensor, high: Tensor
-) -> Tensor:
+) -> Parcel:
     xp, scale = ops.xp, _scale_for(ops, low, high)
     width = high * scale - low * scale
     position = (block * scale - low * scale) * xp.where(width > 0, BODY_BUCKETS / width, 1.0) + 1
     position = xp.where(position < BUCKETS, xp.where(position > 0, position, 0.0), BUCKETS - 1.0)
     buckets = ops.tally(xp.where(abs(block) < math.inf, position, float(BUCKETS)), BUCKETS)
-    return ops.join([*frame, low, high, *sums, buckets])
+    return ops.pack([ops.join([*frame, low, high, *sums, buckets])])
 
 
 @quietly

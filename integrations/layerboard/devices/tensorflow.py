@@ -51,7 +51,9 @@ class Meter(BaseMeter):
 
     def change(self, weight: Tensor, kept: Any) -> Reading:
         array = self._in_place(weight)
-        return super().change(_plain(weight), kept) if array is None else host.change(array, kept)
+        if array is not None and isinstance(kept, bytes):
+            return host.change(array, kept)
+        return super().change(_plain(weight), kept)
 
     def _in_place(self, tensor: Tensor) -> Array | None:
         """An eager tensor in host memory, or a session's result, as an array."""

@@ -9,10 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from layerboard.devices.ops import TALLY_GROUP, Tensor
+from layerboard.devices.ops import MOST_WIDENED, TALLY_GROUP, Tensor
 from layerboard.stats.reading import Array
-
-_MOST_WIDENED = 1 << 22
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -40,6 +38,9 @@ class TensorFlowOps:
     def compile(self, stage: Callable[..., Any]) -> Any:
         return _compiled(stage, self)
 
+    def per_shape(self, work: Callable[..., Any]) -> Any:
+        return partial(work, self)
+
     def device_of(self, tensor: Tensor) -> Any:
         return tensor.device
 
@@ -47,16 +48,22 @@ class TensorFlowOps:
         context: AbstractContextManager[Any] = tf.device(device)
         return context
 
-    def upload(self, array: Array, device: str) -> Tensor:
-        return tf.constant(array)
+    def move(self, values: Array, device: str) -> Tensor:
+        return tf.constant(values)
 
-    def download(self, results: Sequence[Tensor]) -> Array:
-        dtype = max((each.dtype for each in results), key=lambda each: each.size)
-        joined: Array = tf.concat([tf.cast(_flat(each), dtype) for each in results], 0).numpy()
+    def pack(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return [_flat(each) for each in results]
+
+    def post(self, outbox: list[Tensor], start: int, parcel: list[Tensor], size: int) -> None:
+        outbox += parcel
+
+    def download(self, outbox: Sequence[Tensor]) -> Array:
+        dtype = max((each.dtype for each in outbox), key=lambda each: each.size)
+        joined: Array = tf.concat([tf.cast(each, dtype) for each in outbox], 0).numpy()
         return joined
 
-    def row(self, tensor: Tensor, width: int) -> Tensor:
-        values = widen(_flat(tensor))
+    def row(self, tensor: Tensor, stride: int, width: int) -> Tensor:
+        values = widen(_flat(tensor) if stride == 1 else _flat(tensor)[::stride])
         short = width - values.shape[0]
         return tf.pad(values, [[0, short]], constant_values=math.nan) if short else _copy(values)
 
@@ -67,18 +74,18 @@ class TensorFlowOps:
         values = _flat(tensor)
 
         def piece(start: int) -> Tensor:
-            return self.row(values[start : start + width], width)[None]
+            return self.row(values[start : start + width], 1, width)[None]
 
         return [partial(piece, start) for start in range(0, values.shape[0], width)]
 
-    def pick(self, tensor: Tensor, positions: Tensor) -> Tensor:
+    def pick(self, tensor: Tensor, positions: Array) -> Tensor:
         return widen(tf.gather(_flat(tensor), positions))
 
     def units(self, tensor: Tensor, axis: int) -> list[Tensor]:
         # Seen as (before, units, after), and widened a slice at a time: float16 sums overflow.
         shape = tuple(tensor.shape)
         values = tf.reshape(tensor, [-1, shape[axis], math.prod(shape[axis + 1 :])])
-        rows = max(1, _MOST_WIDENED // math.prod(shape[axis:]))
+        rows = max(1, MOST_WIDENED // math.prod(shape[axis:]))
         peaks, totals = [], []
         for start in range(0, values.shape[0], rows):
             part = widen(values[start : start + rows])
@@ -88,9 +95,6 @@ class TensorFlowOps:
             reduce(tf.maximum, peaks),
             reduce(tf.add, totals) / (math.prod(shape) / shape[axis]),
         ]
-
-    def sample(self, tensor: Tensor, stride: int) -> Tensor:
-        return _copy(widen(tensor)) if stride == 1 else widen(_flat(tensor)[::stride])
 
     def least(self, block: Tensor) -> Tensor:
         return tf.reduce_min(block, 1, keepdims=True)

@@ -56,7 +56,7 @@ class Meter(BaseMeter):
 
     def change(self, weight: Tensor, kept: Any) -> Reading:
         plan, address = self._in_place(weight, None)
-        if plan and (reading := plan.change(address, kept)):
+        if plan and isinstance(kept, bytes) and (reading := plan.change(address, kept)):
             return reading
         return super().change(_plain(weight), kept)
 

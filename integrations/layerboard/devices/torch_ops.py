@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layerboard.devices.ops import TALLY_GROUP
+from layerboard.devices.ops import MOST_WIDENED, TALLY_GROUP
 from layerboard.stats.pieces import pieces
 from layerboard.stats.reading import Array
 
@@ -25,23 +25,39 @@ class TorchOps:
     def compile(self, stage: Callable[..., Any]) -> Callable[..., Any]:
         return partial(stage, self)
 
+    per_shape = compile
+
     def device_of(self, tensor: Tensor) -> torch.device:
         return tensor.device
 
     def on(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.no_grad()  # operations follow their operands
 
-    def upload(self, array: Array, device: torch.device) -> Tensor:
-        tensor = torch.from_numpy(array)
+    def move(self, values: Array, device: torch.device) -> Tensor:
+        tensor = torch.from_numpy(values)
         if device.type == "cuda":  # any other copy to a GPU waits for the work before it
             return tensor.pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 
-    def download(self, results: Sequence[Tensor]) -> Array:
-        return torch.cat([each.view(-1) for each in results]).cpu().numpy()
+    def pack(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return [each.view(-1) for each in results]
 
-    def row(self, tensor: Tensor, width: int) -> Tensor:
-        return _copy(tensor).view(-1)
+    def post(self, outbox: list[Tensor], start: int, parcel: list[Tensor], size: int) -> None:
+        outbox += parcel
+
+    def download(self, outbox: Sequence[Tensor]) -> Array:
+        return torch.cat(list(outbox)).cpu().numpy()
+
+    def row(self, tensor: Tensor, stride: int, width: int) -> Tensor:
+        return self.sample(tensor, stride).view(-1)
+
+    def sample(self, tensor: Tensor, stride: int) -> Tensor:
+        """A copy in a block's dtype: whole, or of every `stride`-th value and flat."""
+        if stride == 1:
+            return _copy(tensor)
+        if tensor.is_contiguous():
+            return _copy(tensor.view(-1)[::stride])
+        return _take(tensor, torch.arange(0, tensor.numel(), stride, device=tensor.device))
 
     def stack(self, rows: Sequence[Tensor], width: int) -> Tensor:
         padding = rows[0].new_full((width - min(map(len, rows)),), math.nan)
@@ -52,24 +68,19 @@ class TorchOps:
         whole = tensor.view(-1) if tensor.is_contiguous() else tensor
         return [partial(self._block_of, piece) for piece in pieces(whole, width)]
 
-    def pick(self, tensor: Tensor, positions: Tensor) -> Tensor:
-        if tensor.element_size() == 1:  # `take` knows no float8
-            return _copy(tensor.view(torch.uint8).take(positions).view(tensor.dtype))
-        return _copy(tensor.take(positions))
+    def pick(self, tensor: Tensor, positions: Array) -> Tensor:
+        return _take(tensor, self.move(positions, tensor.device))
 
     def units(self, tensor: Tensor, axis: int) -> list[Tensor]:
-        if not tensor.is_floating_point() or tensor.element_size() == 1:
-            return []  # reducing these would take a widened copy of the whole
-        others = [each for each in range(tensor.ndim) if each != axis]
-        dtype = wide(tensor.dtype)
-        return [tensor.amax(others).to(dtype), tensor.mean(others, dtype=dtype)]
-
-    def sample(self, tensor: Tensor, stride: int) -> Tensor:
-        if stride == 1:
-            return _copy(tensor)
-        if tensor.is_contiguous():
-            return _copy(tensor.view(-1)[::stride])
-        return self.pick(tensor, torch.arange(0, tensor.numel(), stride, device=tensor.device))
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            others = [each for each in range(tensor.ndim) if each != axis]
+            dtype = wide(tensor.dtype)
+            return [tensor.amax(others).to(dtype), tensor.mean(others, dtype=dtype)]
+        # Integers and float8s cannot be reduced as they are, so are widened a piece at a time.
+        count, sliced = tensor.shape[axis], pieces(tensor.movedim(axis, -1), MOST_WIDENED)
+        parts = (_copy(each).view(-1, count) for each in sliced)
+        peaks, totals = zip(*((each.amax(0), each.sum(0)) for each in parts), strict=True)
+        return [reduce(torch.maximum, peaks), reduce(torch.add, totals) * (count / tensor.numel())]
 
     def least(self, block: Tensor) -> Tensor:
         return block.amin(1, keepdim=True)
@@ -104,3 +115,9 @@ class TorchOps:
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.to(wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
+
+
+def _take(tensor: Tensor, positions: Tensor) -> Tensor:
+    """`take` knows neither float8 nor the wider unsigned integers, so it is given their bits."""
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return bits.take(positions).view(tensor.dtype).to(wide(tensor.dtype))
