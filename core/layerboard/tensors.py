@@ -43,8 +43,10 @@ def as_number(value: Any, name: str) -> float:
 def as_array(value: Any, name: str) -> Array:
     try:
         array = np.asarray(_on_host(value))
+        if array.dtype == object and all(isinstance(each, _NUMBERS) for each in array.flat):
+            array = array.astype(np.float64)  # a mixed table column, or integers beyond 64 bits
         host.dtype_name(array.dtype)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise _not_numbers(value, name, error) from error
     return array
 

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layerboard import tensors
 from layerboard.stats import host, reference, units
 from layerboard.stats.sampling import MOST_KEPT, update_stride
 from tests.core.stats_support import (
@@ -124,6 +125,14 @@ def test_bfloat16_keeps_its_range_even_as_bits():
 def test_what_is_not_a_real_number_is_refused(values):
     with pytest.raises(TypeError, match="must be real numbers"):
         host.measure(np.array(values))
+
+
+def test_python_objects_are_taken_if_all_are_real_numbers():
+    assert tensors.measure_any(np.array([1, 2.5], object), "x")["mean"] == 1.75
+    assert tensors.measure_any([0, 2**70], "x")["max"] == 2**70
+    for values in ([1, None], np.array([1, "2"], object), [10**400]):
+        with pytest.raises(TypeError, match="'x' needs real numbers"):
+            tensors.measure_any(values, "x")
 
 
 def test_an_axis_out_of_range_is_refused():
