@@ -14,7 +14,7 @@ from layerboard.stats.reading import BUCKETS, Array, edges, finite_count, quietl
 # Starts the event that holds a sample's histograms, so a reader can pass over it unparsed.
 SAMPLE_MARK: bytes = Event(source_metadata={"writer": "layerboard"}).SerializeToString()
 
-_VALUE_FIELD, _TAG_FIELD, _TENSOR_FIELD, _CONTENT_FIELD = 1, 1, 8, 4
+_SUMMARY_FIELD, _VALUE_FIELD, _TAG_FIELD, _TENSOR_FIELD, _CONTENT_FIELD = 5, 1, 1, 8, 4
 _PLAIN_BUCKET_BYTES = 12
 # So that the arrays in between stay in the cache, however large the model.
 _ROWS_AT_ONCE = 256
@@ -54,7 +54,11 @@ def widened(content: bytes, dtype: str) -> Array:
 
 
 def sample_event(step: int, wall_time: float, tags: Sequence[str], rows: Array) -> bytes:
-    return SAMPLE_MARK + summaries.event(step, wall_time, encode_rows(tags, rows))
+    """Joined just once: each copy of a large sample would take fresh pages from the system."""
+    slices = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(rows), _ROWS_AT_ONCE))
+    parts = [encode_rows(tags[each], rows[each]) for each in slices]
+    head = Event(wall_time=wall_time, step=step).SerializeToString()
+    return b"".join((SAMPLE_MARK, head, field_header(_SUMMARY_FIELD, sum(map(len, parts))), *parts))
 
 
 def time_of_sample(payload: bytes) -> tuple[int, float]:
@@ -69,11 +73,6 @@ def time_of_sample(payload: bytes) -> tuple[int, float]:
 @quietly
 def encode_rows(tags: Sequence[str], rows: Array) -> bytes:
     """A summary with the histogram of each row that has a finite value."""
-    slices = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(rows), _ROWS_AT_ONCE))
-    return b"".join([_encode_few(tags[each], rows[each]) for each in slices])
-
-
-def _encode_few(tags: Sequence[str], rows: Array) -> bytes:
     bounds, counts, first, last = _buckets(rows)
     narrow = bounds.astype(np.float32)
     # float32 halves the size, and serves unless it would merge edges or make one infinite.
@@ -81,23 +80,22 @@ def _encode_few(tags: Sequence[str], rows: Array) -> bytes:
     fits = apart & np.isfinite(narrow[:, 0]) & np.isfinite(narrow[:, -1])
 
     data = _triples(narrow, counts).tobytes()
+    wide = b"" if fits.all() else _triples(bounds, counts).tobytes()
+    starts, ends = (np.arange(len(rows)) * BUCKETS + (first, last)) * _PLAIN_BUCKET_BYTES
     pieces: list[bytes] = []
-    starts = (np.arange(len(rows)) * BUCKETS + first) * _PLAIN_BUCKET_BYTES
-    for row, (tag, start, size, plain) in enumerate(
-        zip(tags, starts.tolist(), (last - first).tolist(), fits.tolist(), strict=True)
+    for name, start, end, plain in zip(
+        map(utf8, tags), starts.tolist(), ends.tolist(), fits.tolist(), strict=True
     ):
-        if size and plain:
-            name = utf8(tag)
-            before, after = _around_tag(len(name), size, 4)
-            pieces += before, name, after, data[start : start + size * _PLAIN_BUCKET_BYTES]
-        elif size:
-            pieces.append(encode(tag, _triples(bounds[row], counts[row])[first[row] : last[row]]))
+        if start < end:
+            content = data[start:end] if plain else wide[2 * start : 2 * end]
+            before, after = _around_tag(len(name), len(content), 4 if plain else 8)
+            pieces += before, name, after, content
     return b"".join(pieces)
 
 
 def encode(tag: str, triples: Array) -> bytes:
     name = utf8(tag)
-    before, after = _around_tag(len(name), len(triples), triples.itemsize)
+    before, after = _around_tag(len(name), triples.nbytes, triples.itemsize)
     return b"".join((before, name, after, triples.tobytes()))
 
 
@@ -175,14 +173,13 @@ def _decoded(tags: tuple[bytes, ...]) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _around_tag(tag_bytes: int, buckets: int, width: int) -> tuple[bytes, bytes]:
+def _around_tag(tag_bytes: int, size: int, width: int) -> tuple[bytes, bytes]:
     """A histogram's summary up to its tag, and from there to its numbers.
 
     Joining these is far faster than building a message, and a few serve a model of any size.
     """
     dtype = messages.FLOAT32 if width == 4 else messages.FLOAT64
-    shape = {"dim": [{"size": buckets}, {"size": 3}]}
-    size = buckets * 3 * width
+    shape = {"dim": [{"size": size // (3 * width)}, {"size": 3}]}
     tensor: bytes = Value(tensor={"dtype": dtype, "tensor_shape": shape}).tensor.SerializeToString()
     tensor += field_header(_CONTENT_FIELD, size)
     before = field_header(_TAG_FIELD, tag_bytes)

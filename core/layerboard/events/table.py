@@ -4,6 +4,7 @@ docs/format.md describes the bytes. Each table names its own rows, so it needs n
 """
 
 import json
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -124,11 +125,14 @@ def stored_rows(readings: Sequence[Reading], measured: Array) -> Array:
     rows = np.empty(len(readings), STORED_ROW)
     for name in STATISTICS:
         rows[name] = measured[name]
-    rows["dtype"] = [_dtype_code(reading.dtype) for reading in readings]
-    rows["replayed"] = [reading.replayed for reading in readings]
-    whole_size = np.array([reading.sampled_from for reading in readings])
-    rows["sampled"] = sampled = whole_size > 0
-    rows["norm"][sampled] *= np.sqrt(whole_size[sampled] / rows["count"][sampled])
+    # NumPy takes bytes several times faster than a list.
+    rows["dtype"] = bytearray([_dtype_code(reading.dtype) for reading in readings])
+    rows["replayed"] = bytearray([reading.replayed for reading in readings])
+    rows["sampled"] = False
+    for at, reading in enumerate(readings):
+        if reading.sampled_from:
+            rows["sampled"][at] = True
+            rows["norm"][at] *= math.sqrt(reading.sampled_from / rows["count"][at])
     return rows
 
 

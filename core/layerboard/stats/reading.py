@@ -110,15 +110,17 @@ def bucket_of(values: Array, low: float, high: float) -> Array:
     return values.clip(0.0, BUCKETS - 1.0, out=values).astype(np.intp)
 
 
-@quietly
 def merge(parts: Sequence[Reading]) -> Reading:
     """The reading of a tensor whose parts (micro-batches, replicas, shards) were measured apart.
 
     Every statistic is exact. So are the buckets if the parts have one body; otherwise a part's
     bucket is shared among the new ones that it overlaps.
     """
-    if len(parts) == 1:
-        return parts[0]
+    return parts[0] if len(parts) == 1 else _merge_several(parts)
+
+
+@quietly
+def _merge_several(parts: Sequence[Reading]) -> Reading:
     rows = stack(parts)
     whole = blank_row()
     for field in ("count", "zeros", "nan", "inf"):
