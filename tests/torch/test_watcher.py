@@ -7,6 +7,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tracemalloc
 import weakref
 from pathlib import Path
 
@@ -169,6 +170,19 @@ def test_steps_that_are_not_sampled_run_with_nothing_on_the_modules():
         train(model, problem_optimizer(model), 2)
         assert len(hooks_on(model)) == 3  # no tap, and the optimizer's two hooks
         assert hooks_on(model)[0] is None
+
+
+def test_there_is_never_more_than_one_copy_of_the_weights():
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(64)))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with watching(model, kinds="updates"):
+        tracemalloc.start()  # it sees our copy, but none of torch's tensors
+        try:
+            train(model, optimizer, 2, lambda model, _: model(torch.ones(128)).sum())
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 1.5 * sum(each.nbytes for each in model.parameters())
 
 
 def test_an_interrupt_loses_nothing_and_leaves_no_hook():
