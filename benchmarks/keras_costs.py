@@ -71,6 +71,16 @@ def time_steps(name, steps, options):
     return stopwatch.steps
 
 
+def time_ending(name):
+    """From the end of the last epoch until `fit` returns, Keras's own part included."""
+    model, x, y = build(name)
+    stopwatch, board = measure.Stopwatch(), Board(strict=True, kinds="weights", replay=False)
+    stopwatch.flush = board._recorder.flush
+    model.fit(x, y, batch_size=len(x), verbose=0, callbacks=[Clock(stopwatch), board])
+    stopwatch()
+    return stopwatch.steps[-1]
+
+
 def against_the_stock_callback(name):
     model = build(name)[0]
     stock = keras.callbacks.TensorBoard("stock", histogram_freq=1, write_graph=False)
@@ -87,7 +97,7 @@ def against_the_stock_callback(name):
 
 
 def main():
-    measure.report_adapter(time_steps, 0.02, steps=(41, 25, 61))
+    measure.report_adapter(time_steps, 0.02, steps=(61, 41, 61), time_ending=time_ending)
     if keras.backend.backend() == "tensorflow":
         for name in measure.MODELS:
             against_the_stock_callback(name)

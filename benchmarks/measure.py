@@ -69,8 +69,11 @@ def idle_cost(time_steps):
     return max(watched - plain, 0.0)
 
 
-def report_adapter(time_steps, limit, steps=(101, 41, 101)):
-    """`time_steps(model, steps, options)` times each step; None for `options` is unwatched."""
+def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None):
+    """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
+
+    `time_ending(model)` times the final weights. Without it, they count as a whole sample.
+    """
     idle = idle_cost(time_steps)
     costs = {}
     for model, count in zip(MODELS, steps, strict=True):
@@ -83,10 +86,11 @@ def report_adapter(time_steps, limit, steps=(101, 41, 101)):
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)
+        ending = time_ending(model) if time_ending else added
+        report(f"{model}: the final weights", f"+{ending * 1e3:.1f} ms")
         for length in RUN_LENGTHS:
-            # The final weights are counted as a whole sample.
-            samples = 1 + sum(each in Schedule(None, 0) for each in range(length))
-            share = (samples * added + length * idle) / (length * step)
+            samples = sum(each in Schedule(None, 0) for each in range(length))
+            share = (samples * added + ending + length * idle) / (length * step)
             target = (f"< {limit:.0%}", share < limit) if model != "deep" else ()
             report(f"{model}: {length:,} steps at the default schedule", f"+{share:.2%}", *target)
     return costs

@@ -46,11 +46,13 @@ class Sampler:
         if sample is None:
             return
         for weight in self._logged_weights():
-            if "weights" in kinds and weight.id not in sample.weights:
-                reading = meter.measure(self._engine.value(weight.variable))
-                sample.weights[weight.id] = _flagged(reading, replayed)
-            if "updates" in kinds and weight.trainable and weight.id not in self._kept:
-                self._kept[weight.id] = meter.keep(self._engine.value(weight.variable))
+            measures = "weights" in kinds and weight.id not in sample.weights
+            keeps = "updates" in kinds and weight.trainable and weight.id not in self._kept
+            value = self._engine.value(weight.variable) if measures or keeps else None
+            if measures:
+                sample.weights[weight.id] = _flagged(meter.measure(value), replayed)
+            if keeps:
+                self._kept[weight.id] = meter.keep(value)
 
     def measured(self, seen: Seen, replayed: bool) -> Seen:
         """The readings of what a batch showed, so that its tensors can be freed."""

@@ -1,7 +1,6 @@
 """TensorFlow, under Keras 3 or Keras 2: a second `tf.function` replays the batch."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,10 +16,13 @@ from layerboard.keras.engine import Arguments, Engine, Replay, Tally
 from layerboard.keras.flow import Graph
 from layerboard.keras.private import unconverted
 from layerboard.keras.subject import Subject
+from layerboard.keras.tensorflow_data import Relay
 
 # These read a tensor's shape, not its values.
 _SHAPE_OPERATIONS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+# The bare operation takes a fraction of the time that the variables' own methods do.
+_read = tf.raw_ops.ReadVariableOp
 
 
 class TensorFlowEngine(Engine):
@@ -41,7 +43,7 @@ class TensorFlowEngine(Engine):
         self.only_process = not (cluster and cluster.cluster_spec().jobs)
         self._twins: dict[bool, Any] = {}
         self._checkpoints: dict[Hashable, _Checkpoint] = {}
-        self._relay: Any = None
+        self._relay = Relay(self._strategy, subject.private)
         tuned = getattr(self._model, "autotune_steps_per_execution", False)
         self._single = not tuned and self.number(self._model.steps_per_execution) == 1
 
@@ -54,12 +56,8 @@ class TensorFlowEngine(Engine):
         batches = list(itertools.islice(iterator, self.span()))
         if not batches:
             return batches, arguments
-        # Keras runs a plain iterator through other code, which may draw other random numbers.
         with self._subject.notices.guard("hand a batch back to Keras as it came"):
-            if isinstance(iterator, tf.data.Iterator):
-                return batches, (iter(_dataset_of(batches, iterator.element_spec)),)
-            if isinstance(iterator, tf.distribute.DistributedIterator):
-                return batches, (self._distributed_like(iterator, batches),)
+            return batches, (self._relay.iterator_like(iterator, batches),)
         return batches, (iter(batches),)
 
     def build(self, batch: Any, arguments: Arguments) -> None:
@@ -95,16 +93,17 @@ class TensorFlowEngine(Engine):
             yield replay
 
     def value(self, variable: Any) -> Any:
-        return tf.convert_to_tensor(variable)
+        stored = variable if self._subject.is_keras_2 else variable.value
+        if isinstance(stored, tf.distribute.DistributedValues) or not hasattr(stored, "handle"):
+            return tf.convert_to_tensor(variable)
+        return _read(resource=stored.handle, dtype=stored.dtype)
 
     def tallier(self, variables: Sequence[Any]) -> Callable[[], Tally]:
         raw = variables if self._subject.is_keras_2 else [each.value for each in variables]
         if any(isinstance(each, tf.distribute.DistributedValues) for each in raw):
             return lambda: [self.number(each) for each in variables].copy
-        # The bare operation takes a fraction of the time that the variables' own methods do.
-        read = tf.raw_ops.ReadVariableOp
         handles = [(each.handle, each.dtype) for each in raw]
-        return lambda: [float(read(resource=each, dtype=dtype)) for each, dtype in handles].copy
+        return lambda: [float(_read(resource=each, dtype=dtype)) for each, dtype in handles].copy
 
     def number(self, value: Any) -> float:
         return float(tf.convert_to_tensor(value).numpy())
@@ -167,16 +166,6 @@ class TensorFlowEngine(Engine):
             changing = {id(each): each for each in parts if id(each.handle) not in untouched}
             self._checkpoints[function] = _Checkpoint(changing.values())
         return self._checkpoints[function]
-
-    def _distributed_like(self, iterator: Any, batches: Sequence[Any]) -> Any:
-        local = self._strategy.experimental_local_results
-        parts = [part for batch in batches for part in local(batch)]
-        spec = tf.nest.map_structure(self._subject.private.replica_spec, iterator.element_spec)
-        again = self._strategy.distribute_datasets_from_function(lambda _: _dataset_of(parts, spec))
-        self._relay = iter(again)  # kept, as it owns the resources
-        resources = tf.nest.flatten(self._relay, expand_composites=True)
-        # In the original's very type, or Keras's function would be traced anew.
-        return tf.nest.pack_sequence_as(iterator, resources, expand_composites=True)
 
 
 class _Checkpoint:
@@ -282,14 +271,3 @@ def _without_optionals(batch: Any) -> Any:
     return tf.nest.map_structure(
         lambda each: None if isinstance(each, tf.experimental.Optional) else each, batch
     )
-
-
-def _dataset_of(batches: Sequence[Any], spec: Any) -> Any:
-    """A dataset of just these batches, whose type does not tell it from the one they came from."""
-    data = tf.data.experimental
-    singles = [tf.data.Dataset.from_tensors(batch) for batch in batches]
-    retyped = [data.from_variant(data.to_variant(each), spec) for each in singles]
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
-    return functools.reduce(tf.data.Dataset.concatenate, retyped).with_options(options)
