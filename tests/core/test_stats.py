@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerboard import tensors
-from layerboard.stats import host, reference, units
+from layerboard.stats import host, pooling, reference, units
 from layerboard.stats.sampling import MOST_KEPT, update_stride
 from tests.core.stats_support import (
     KERNEL_DTYPES,
@@ -171,9 +171,27 @@ class TestSparse:
         assert_statistics(reading, dense, 1e-9)
         assert_buckets(reading, dense)
 
+    def test_a_gradient_of_many_chunks(self):
+        indices, values = RANDOM(0).integers(9, size=700), RANDOM(0).integers(9, size=(700, 4, 25))
+        dense = np.array([values[indices == row].sum(axis=0) for row in range(12)])
+        assert_statistics(host.measure_sparse(indices, values.astype(np.half), dense.size), dense)
+
     def test_no_rows_at_all(self):
         reading = host.measure_sparse(np.zeros(0, int), np.zeros((0, 4), np.float32), 40)
         assert_statistics(reading, np.zeros(40))
+
+
+@seeded(100)
+@given(arrays([np.float32, np.float64]))
+def test_shards_pool_into_the_reading_of_the_whole(array):
+    shards = np.array_split(array.ravel(), 4)
+    with np.errstate(all="raise"):
+        ranges = np.max([pooling.ranges([host.measure(each)]) for each in shards], axis=0)
+        parts = [host.measure(each, body=pooling.body(ranges[0])) for each in shards]
+        sums = sum(pooling.sums([part], ranges) for part in parts)
+        (whole,) = pooling.readings(parts[:1], ranges, sums)
+    assert_statistics(whole, array, 1e-9)
+    assert_buckets(whole, array)
 
 
 class TestUpdates:

@@ -64,10 +64,7 @@ def measure_padded(
 def measure_sparse(indices: Array, values: Array, size: int) -> Reading:
     """Measure a tensor of `size` values, given as rows at indices that may repeat."""
     dtype = dtype_name(values.dtype)
-    rows, position = np.unique(indices, return_inverse=True)
-    wide = np.float64 if values.itemsize == 8 else np.float32
-    summed = np.zeros((len(rows), *values.shape[1:]), wide)
-    np.add.at(summed, position, values.astype(wide, copy=False))
+    summed = _summed_rows(indices, values)
     reading = measure_padded(summed, size - summed.size)
     reading.dtype = dtype
     return reading
@@ -114,6 +111,20 @@ def _plan(array: Array, dtype: str | None, unit_axis: int | None) -> Plan | None
     if array.flags.c_contiguous and (stored := array.dtype).isnative:
         return plan_for(array.shape, dtype or dtype_name(stored), unit_axis)
     return None
+
+
+def _summed_rows(indices: Array, values: Array) -> Array:
+    distinct, slots = np.unique(indices, return_inverse=True)
+    wide = np.float64 if values.itemsize == 8 else np.float32
+    summed = np.zeros((len(distinct), *values.shape[1:]), wide)
+    # `add.at` is several times as quick in one dimension, where each value needs its own place.
+    columns = np.arange(math.prod(values.shape[1:]))
+    rows = max(1, reference.CHUNK // max(1, len(columns)))
+    for start in range(0, len(slots), rows):
+        places = slots[start : start + rows, None] * len(columns) + columns
+        added = values[start : start + rows].astype(wide, copy=False)
+        np.add.at(summed.reshape(-1), places.ravel(), added.ravel())
+    return summed
 
 
 def _sample(weight: Array) -> Array:

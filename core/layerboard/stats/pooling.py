@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerboard.stats.reading import BUCKETS, ROW, Array, Reading, blank_row, finite_count
+from layerboard.stats.reading import BUCKETS, ROW, Array, Reading, blank_row, finite_count, quietly
 
 _COUNTS = ("count", "zeros", "nan", "inf")
 
@@ -25,6 +25,7 @@ def body(pooled_range: Array) -> tuple[float, float]:
     return 0.0, 0.0
 
 
+@quietly
 def sums(parts: Sequence[Reading | None], pooled_ranges: Array) -> Array:
     """Per shard: absence, counts, moments and the common buckets, to be reduced by sum."""
     rows = _rows(parts)
@@ -36,6 +37,7 @@ def sums(parts: Sequence[Reading | None], pooled_ranges: Array) -> Array:
     return np.column_stack([absent, *(rows[name] for name in _COUNTS), *moments, rows["buckets"]])
 
 
+@quietly
 def readings(
     parts: Sequence[Reading | None], pooled_ranges: Array, pooled_sums: Array
 ) -> list[Reading | None]:
