@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from layerboard.stats import _kernel, host, plan, reference
 from layerboard.stats.plan import Plan
-from layerboard.stats.reading import BUCKETS, bucket_of, scale_for
+from layerboard.stats.reading import BUCKETS, bucket_of, scale_for, stack
 from layerboard.stats.sampling import update_stride
 from tests.core.stats_support import (
     KERNEL_DTYPES,
@@ -118,13 +118,12 @@ def test_float32s_beside_the_edges_fall_as_in_the_reference(ends, scale):
     low, high = ends[0] * scale, ends[1] * scale
     places = np.arange(31)[:, None] + np.linspace(-2e-5, 2e-5, 21)
     values = np.append(low + places * (high - low) / 30, [0, -3e38, 3e38]).astype(np.float32)
-    array = np.empty(130, np.float32)
-    fast, found = plan_of(array), []
-    for value in values:
-        array.fill(value)
-        found.append(row_of(fast.measure(array, (low, high)))["buckets"])
-    expected = np.eye(BUCKETS)[bucket_of(as_float64(values), low, high)]
-    np.testing.assert_array_equal(found, len(array) * expected)
+    arrays = np.repeat(np.tile(values, 2), 130).reshape(-1, 130)
+    arrays[len(values) :, 0] = -3e38  # the kernel takes note if nothing lies below the body
+    fast = plan_of(arrays[0])
+    found = stack([fast.measure(each, (low, high)) for each in arrays])["buckets"]
+    buckets = bucket_of(as_float64(arrays), low, high)
+    np.testing.assert_array_equal(found, [np.bincount(each, minlength=BUCKETS) for each in buckets])
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

@@ -14,11 +14,13 @@
 #define ALIGNED __attribute__((aligned(64)))
 #define PREFETCH(address) __builtin_prefetch(address)
 #define UNROLLED _Pragma("GCC unroll 16")
+#define FOUR_AT_ONCE _Pragma("GCC unroll 4")
 #else
 #define INLINE static inline
 #define ALIGNED
 #define PREFETCH(address)
 #define UNROLLED
+#define FOUR_AT_ONCE
 #endif
 
 enum { BUCKETS = 32, BODY_BUCKETS = BUCKETS - 2 };
@@ -319,39 +321,36 @@ INLINE void find_buckets(Values block, Range body, uint32_t *restrict buckets) {
 /* The same in floats, as `(value - origin) * per_bucket + start`. The result is 32 too high, which
  * makes its bits a fixed-point number: the bucket, then FRACTION bits. Five roundings put it off by
  * under DOUBT in the last place, and `start` has DOUBT added. So the bucket is certain unless the
- * fraction is below twice that. Zero is common and often on an edge, so its place is given. */
+ * fraction is below twice that. A tail is clamped to the middle of `first` or `last`. */
 typedef struct {
     int usable;
     float origin, per_bucket, start;
-    int32_t zero;
+    int32_t first, last;
 } Shortcut;
 
 enum { FRACTION = 18, DOUBT = 4, PATIENCE = 8 };
 
-INLINE int32_t middle_of(uint32_t bucket) { return to_bits(BUCKETS + 0.5f + (float)bucket); }
+INLINE int32_t middle_of(int bucket) { return to_bits(BUCKETS + 0.5f + (float)bucket); }
 
-INLINE Shortcut shortcut_for(Values values, Range body) {
-    double per_bucket = per_bucket_of(body), zero = 0;
+INLINE Shortcut shortcut_for(Values values, double least, Range body) {
+    double per_bucket = per_bucket_of(body);
     int fits = per_bucket < 1e30 && larger(fabs(body.low), fabs(body.high)) < 1e30;
     if (values.format == FLOAT64 || !fits) return (Shortcut){0};
     float origin = (float)body.low;
     double lag = (origin - body.low) * per_bucket;
     double start = BUCKETS + 1 + lag + (double)DOUBT / (1 << FRACTION);
-    uint32_t bucket;
-    find_buckets((Values){(const char *)&zero, 1, FLOAT64}, body, &bucket);
-    return (Shortcut){fabs(lag) < 1, origin, (float)per_bucket, (float)start, middle_of(bucket)};
+    /* With no value below the body, those on its first edge, as a ReLU's zeros are, are certain. */
+    int32_t first = middle_of(least < body.low ? 0 : 1), last = middle_of(BUCKETS - 1);
+    return (Shortcut){fabs(lag) < 1, origin, (float)per_bucket, (float)start, first, last};
 }
 
 /* Returns whether every bucket is certain. */
 INLINE int guess_buckets(Values block, Shortcut by, uint32_t *restrict buckets) {
-    int32_t first = middle_of(0), last = middle_of(BUCKETS - 1);
     uint32_t least_fraction = UINT32_MAX;
-    for (size_t i = 0; i < block.size; i++) {
-        float value = narrow_at(block, i);
-        int32_t place = to_bits((value - by.origin) * by.per_bucket + by.start);
-        place = value == 0 ? by.zero : place;
-        place = place > first ? place : first;
-        place = place < last ? place : last;
+    FOUR_AT_ONCE for (size_t i = 0; i < block.size; i++) {
+        int32_t place = to_bits((narrow_at(block, i) - by.origin) * by.per_bucket + by.start);
+        place = place > by.first ? place : by.first;
+        place = place < by.last ? place : by.last;
         uint32_t fraction = (uint32_t)place & ((1 << FRACTION) - 1);
         least_fraction = least_fraction < fraction ? least_fraction : fraction;
         buckets[i] = (uint32_t)place >> FRACTION & (BUCKETS - 1);
@@ -359,7 +358,7 @@ INLINE int guess_buckets(Values block, Shortcut by, uint32_t *restrict buckets) 
     return least_fraction >= 2 * DOUBT;
 }
 
-INLINE void count_pass(Values values, Range body, int careful, double *counts) {
+INLINE void count_pass(Values values, double least, Range body, int careful, double *counts) {
     ALIGNED double room[BLOCK];
     ALIGNED uint32_t words[BLOCK];
     ALIGNED Counters counters;
@@ -370,7 +369,7 @@ INLINE void count_pass(Values values, Range body, int careful, double *counts) {
         for (size_t bucket = 0; bucket < BUCKETS; bucket++) counts[bucket] = tally[bucket];
         return;
     }
-    Shortcut shortcut = shortcut_for(values, body);
+    Shortcut shortcut = shortcut_for(values, least, body);
     for (size_t start = 0, nan = 0; start < values.size;) {
         /* Values that crowd on an edge, as saturated ones do, spoil guess after guess. */
         int patience = shortcut.usable ? PATIENCE : 0;
@@ -380,7 +379,7 @@ INLINE void count_pass(Values values, Range body, int careful, double *counts) {
             if (careful) find_buckets(block = finite_of(block, room, &nan), body, words);
             else if (patience > 0 && guess_buckets(block, shortcut, words)) patience++;
             else find_buckets(block, body, words), patience -= 2;
-            for (size_t i = 0; i < block.size; i++) words[i] = 1u << words[i];
+            FOUR_AT_ONCE for (size_t i = 0; i < block.size; i++) words[i] = 1u << words[i];
             if (block.size < BLOCK)
                 memset(words + block.size, 0, (BLOCK - block.size) * sizeof *words);
             add_block(&counters, words);

@@ -103,6 +103,6 @@ INLINE int measure_row(Values values, const Plan *plan, const Units *units, cons
     if (is_extreme(range.low, range.high)) return 0;
     row->low = range.low, row->high = range.high;
     if (constant && !body) row->buckets[1] = finite;
-    else BY_FORMAT(count_pass, values, range, careful, row->buckets)
+    else BY_FORMAT(count_pass, values, row->min, range, careful, row->buckets)
     return 1;
 }
