@@ -25,7 +25,7 @@ typedef struct {
     }                                                                                           \
     target static void name##_subtract(Values weight, size_t stride, const char *kept,          \
                                        double *change) {                                        \
-        BY_FORMAT(subtract_sample, weight, stride, kept, change)                                \
+        BY_FORMAT(subtract_sample, weight, stride, kept, change);                               \
     }
 #define SET(name) {#name, name##_supported, name##_measure, name##_subtract}
 
@@ -152,7 +152,7 @@ static PyObject *keep(PyObject *module, PyObject *const *args, Py_ssize_t given)
     if (!kept) return NULL;
     char *room = PyBytes_AsString(kept);
     PyThreadState *thread = release_for(weight);
-    BY_FORMAT(copy_sample, weight, (size_t)plan->stride, room)
+    BY_FORMAT(copy_sample, weight, (size_t)plan->stride, room);
     reacquire(thread);
     return kept;
 }

@@ -1,8 +1,8 @@
 /* The two passes over an array, as plain loops that a compiler can vectorize.
  *
  * The arithmetic is the NumPy reference's, in doubles. A vector holds twice as many floats, so they
- * stand in wherever the result is the same. Everything is inlined, which makes `format` a constant
- * in each loop. _kernel.c compiles the passes once for each instruction set. */
+ * stand in wherever the result is the same. Everything is inlined, so BY_FORMAT makes `format` a
+ * constant in a loop. _kernel.c compiles the passes once for each instruction set. */
 
 #include <math.h>
 #include <stddef.h>
@@ -94,14 +94,12 @@ INLINE double value_at(Values values, size_t i) {
     return values.format == FLOAT64 ? ((const double *)data)[i] : narrow_at(values, i);
 }
 
-/* Calls `pass` with the format spelled out, so that the compiler makes a copy for each. */
-#define BY_FORMAT(pass, values, ...)                                                     \
-    switch (values.format) {                                                             \
-    case FLOAT32: pass((Values){values.data, values.size, FLOAT32}, __VA_ARGS__); break; \
-    case FLOAT64: pass((Values){values.data, values.size, FLOAT64}, __VA_ARGS__); break; \
-    case FLOAT16: pass((Values){values.data, values.size, FLOAT16}, __VA_ARGS__); break; \
-    default: pass((Values){values.data, values.size, BFLOAT16}, __VA_ARGS__);            \
-    }
+/* Calls `loop` with the format spelled out, so that the compiler makes a copy for each. */
+#define BY_FORMAT(loop, values, ...)                                                             \
+    (values.format == FLOAT32   ? loop((Values){values.data, values.size, FLOAT32}, __VA_ARGS__) \
+     : values.format == FLOAT64 ? loop((Values){values.data, values.size, FLOAT64}, __VA_ARGS__) \
+     : values.format == FLOAT16 ? loop((Values){values.data, values.size, FLOAT16}, __VA_ARGS__) \
+                                : loop((Values){values.data, values.size, BFLOAT16}, __VA_ARGS__))
 
 INLINE Values slice(Values values, size_t start, size_t most) {
     const char *data = values.data + start * width_of(values.format);
@@ -112,7 +110,7 @@ INLINE Values slice(Values values, size_t start, size_t most) {
 INLINE Values block_at(Values values, size_t start) {
     size_t later = start + BLOCKS_AHEAD * BLOCK, width = width_of(values.format);
     if (later + BLOCK <= values.size)
-        UNROLLED for (size_t byte = 0; byte < BLOCK * width; byte += CACHE_LINE)
+        FOUR_AT_ONCE for (size_t byte = 0; byte < BLOCK * width; byte += CACHE_LINE)
             PREFETCH(values.data + later * width + byte);
     return slice(values, start, BLOCK);
 }
@@ -162,7 +160,7 @@ typedef struct {
 DEFINE_SURVEY(survey_floats, float, narrow_at)
 DEFINE_SURVEY(survey_doubles, double, value_at)
 
-INLINE void survey_block(Lanes *restrict lanes, Values block, double shift) {
+INLINE void survey_block(Values block, Lanes *restrict lanes, double shift) {
     if (block.size < BLOCK)
         for (size_t start = 0; start < block.size; start += LANES) {
             Values row = slice(block, start, LANES);
@@ -196,7 +194,7 @@ INLINE void add_along(Values values, double *restrict peak, double *restrict tot
     *peak = most, *total += sum;
 }
 
-INLINE void survey_units(const Units *units, Values block, size_t start) {
+INLINE void survey_units(Values block, const Units *units, size_t start) {
     size_t unit = start / units->run % units->count, done = start % units->run;
     for (size_t at = 0; at < block.size; done = 0) {
         int across = units->run == 1;
@@ -212,21 +210,17 @@ INLINE void survey_units(const Units *units, Values block, size_t start) {
 INLINE void survey_pass(Values values, const Units *units, int careful, Survey *survey) {
     ALIGNED double room[BLOCK];
     ALIGNED Lanes lanes;
-    size_t nan = 0, finite = careful ? 0 : values.size;
+    size_t nan = 0, finite = 0;
     for (size_t lane = 0; lane < LANES; lane++) {
         lanes.least[lane] = INFINITY, lanes.most[lane] = -INFINITY;
         lanes.total[lane] = lanes.squares[lane] = lanes.zeros[lane] = 0;
     }
     for (size_t start = 0; start < values.size; start += BLOCK) {
         Values block = block_at(values, start);
-        if (careful) {
-            Values kept = finite_of(block, room, &nan);
-            survey_block(&lanes, kept, survey->shift);
-            finite += kept.size;
-        } else {
-            survey_block(&lanes, block, survey->shift);
-            if (units) survey_units(units, block, start);
-        }
+        if (careful) block = BY_FORMAT(finite_of, block, room, &nan);
+        else if (units) BY_FORMAT(survey_units, block, units, start);
+        BY_FORMAT(survey_block, block, &lanes, survey->shift);
+        finite += block.size;
     }
     UNROLLED for (int halvings = 1; halvings <= 5; halvings++) {
         for (size_t half = LANES >> halvings, lane = 0; lane < half; lane++) {
@@ -332,10 +326,10 @@ enum { FRACTION = 18, DOUBT = 4, PATIENCE = 8 };
 
 INLINE int32_t middle_of(int bucket) { return to_bits(BUCKETS + 0.5f + (float)bucket); }
 
-INLINE Shortcut shortcut_for(Values values, double least, Range body) {
+INLINE Shortcut shortcut_for(double least, Range body) {
     double per_bucket = per_bucket_of(body);
     int fits = per_bucket < 1e30 && larger(fabs(body.low), fabs(body.high)) < 1e30;
-    if (values.format == FLOAT64 || !fits) return (Shortcut){0};
+    if (!fits) return (Shortcut){0};
     float origin = (float)body.low;
     double lag = (origin - body.low) * per_bucket;
     double start = BUCKETS + 1 + lag + (double)DOUBT / (1 << FRACTION);
@@ -346,6 +340,7 @@ INLINE Shortcut shortcut_for(Values values, double least, Range body) {
 
 /* Returns whether every bucket is certain. */
 INLINE int guess_buckets(Values block, Shortcut by, uint32_t *restrict buckets) {
+    if (block.format == FLOAT64) return 0;
     uint32_t least_fraction = UINT32_MAX;
     FOUR_AT_ONCE for (size_t i = 0; i < block.size; i++) {
         int32_t place = to_bits((narrow_at(block, i) - by.origin) * by.per_bucket + by.start);
@@ -364,21 +359,21 @@ INLINE void count_pass(Values values, double least, Range body, int careful, dou
     ALIGNED Counters counters;
     if (values.size <= FEW_VALUES && !careful) {
         uint32_t tally[BUCKETS] = {0};
-        find_buckets(values, body, words);
+        BY_FORMAT(find_buckets, values, body, words);
         for (size_t i = 0; i < values.size; i++) tally[words[i]]++;
         for (size_t bucket = 0; bucket < BUCKETS; bucket++) counts[bucket] = tally[bucket];
         return;
     }
-    Shortcut shortcut = shortcut_for(values, least, body);
+    Shortcut shortcut = shortcut_for(least, body);
     for (size_t start = 0, nan = 0; start < values.size;) {
         /* Values that crowd on an edge, as saturated ones do, spoil guess after guess. */
         int patience = shortcut.usable ? PATIENCE : 0;
         memset(&counters, 0, sizeof counters);
         for (int n = 0; n < BLOCKS_PER_DRAIN && start < values.size; n++, start += BLOCK) {
             Values block = block_at(values, start);
-            if (careful) find_buckets(block = finite_of(block, room, &nan), body, words);
-            else if (patience > 0 && guess_buckets(block, shortcut, words)) patience++;
-            else find_buckets(block, body, words), patience -= 2;
+            if (careful) block = BY_FORMAT(finite_of, block, room, &nan);
+            if (patience > 0 && BY_FORMAT(guess_buckets, block, shortcut, words)) patience++;
+            else BY_FORMAT(find_buckets, block, body, words), patience -= 2;
             FOUR_AT_ONCE for (size_t i = 0; i < block.size; i++) words[i] = 1u << words[i];
             if (block.size < BLOCK)
                 memset(words + block.size, 0, (BLOCK - block.size) * sizeof *words);

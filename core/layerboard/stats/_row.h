@@ -25,7 +25,7 @@ INLINE Range core_of(Values values, const Plan *plan) {
     /* Only the few smallest and largest values matter, so they alone are kept in order. */
     double probe[PROBE_SIZE], least[MOST_TRIMMED + 1], most[MOST_TRIMMED + 1];
     int telling = 0;
-    BY_FORMAT(read_probe, values, plan, probe)
+    BY_FORMAT(read_probe, values, plan, probe);
     for (int64_t i = 0; i < plan->probed; i++) {
         probe[telling] = probe[i];
         telling += (fabs(probe[i]) > 0) & (fabs(probe[i]) < INFINITY);
@@ -77,7 +77,7 @@ INLINE int measure_row(Values values, const Plan *plan, const Units *units, cons
     /* The first survey nearly always stands. Another is needed to leave out NaN and infinity, or
      * because the probe gave a shift so far from the mean that the variance has lost its digits. */
     for (int recentred = 0;; units = NULL) {
-        BY_FORMAT(survey_pass, values, units, careful, &survey)
+        survey_pass(values, units, careful, &survey);
         finite = (double)values.size - survey.nan - survey.inf;
         offset = survey.total / finite;
         variance = survey.squares / finite - offset * offset;
@@ -103,6 +103,6 @@ INLINE int measure_row(Values values, const Plan *plan, const Units *units, cons
     if (is_extreme(range.low, range.high)) return 0;
     row->low = range.low, row->high = range.high;
     if (constant && !body) row->buckets[1] = finite;
-    else BY_FORMAT(count_pass, values, row->min, range, careful, row->buckets)
+    else count_pass(values, row->min, range, careful, row->buckets);
     return 1;
 }
