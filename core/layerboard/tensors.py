@@ -1,6 +1,7 @@
 """Taking numbers and arrays from any framework, without importing one."""
 
 import importlib
+import math
 import numbers
 import operator
 from typing import Any
@@ -30,7 +31,10 @@ def as_step(value: Any, name: str) -> int:
 
 def as_number(value: Any, name: str) -> float:
     if isinstance(value, _NUMBERS):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:  # an integer such as 10**400, which rounds to infinity
+            return -math.inf if value < 0 else math.inf
     array = as_array(value, name)
     if array.size != 1:
         raise ValueError(

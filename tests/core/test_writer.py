@@ -40,7 +40,7 @@ def values_of(writer):
 
 @pytest.mark.parametrize("reader", READERS)
 def test_tensorboard_reads_every_kind(writer, reader):
-    scalars = [0.0, -1.5, float("inf"), float("nan"), 1e300]
+    scalars = [0.0, -1.5, float("inf"), float("nan"), 1e300, -(10**400)]
     for step, value in enumerate(scalars):
         writer.add_scalar("loss", value, step)
     writer.add_histogram("values", NORMAL, 2**40)
@@ -50,7 +50,7 @@ def test_tensorboard_reads_every_kind(writer, reader):
     writer.add_hparams({"lr": 0.1}, {"best": 0.5})
     writer.flush()
     loaded = reader("run")
-    expected = [0, -1.5, np.inf, np.nan, np.inf]
+    expected = [0, -1.5, np.inf, np.nan, np.inf, -np.inf]
     np.testing.assert_array_equal(loaded.scalars["loss"], list(enumerate(expected)))
     assert loaded.scalars["best"] == [(0, 0.5)]
     assert loaded.steps("values") == [2**40]

@@ -181,6 +181,15 @@ def test_a_disk_that_has_already_stalled_does_not_hold_up_the_start(
     os.close(descriptor)
 
 
+def test_a_disk_that_has_already_stalled_does_not_hold_up_a_resume(monkeypatch):
+    with disks.unanswering("run", monkeypatch), pytest.warns(LayerboardWarning) as caught:
+        recorder = logs.started(5, strict=False)
+    assert "resumed (TimeoutError" in str(caught[-1].message)
+    recorder.scalars(5, {"x": 1.0})
+    recorder.flush()
+    assert list(layerboard.read(recorder.logdir).scalars["x"].steps) == [5]
+
+
 def test_a_writer_that_starts_on_a_stalled_disk_counts_what_it_drops(monkeypatch):
     monkeypatch.setattr(sink, "MOST_QUEUED_BYTES", 10_000)
     with disks.unanswering("run", monkeypatch):

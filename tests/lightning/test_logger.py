@@ -17,6 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import layerboard
 from layerboard.lightning import BoardLogger
+from tests.faults import disks
 from tests.lightning.helpers import Module, Validated, batches, board, trainer
 from tests.support.processes import python_processes
 from tests.support.tensorboard_readers import READERS
@@ -230,3 +231,12 @@ trainer.fit(module, torch.utils.data.DataLoader(torch.ones(3, 4)))
 """
     python_processes(["-c", script])
     assert list(layerboard.read("run").stats["fc/activations"].steps) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("logdir", ["logs/run", None])
+def test_a_disk_that_has_stalled_does_not_hold_up_a_fit(logdir, monkeypatch):
+    with disks.unanswering("logs", monkeypatch), pytest.warns(layerboard.LayerboardWarning):  # noqa: PT031
+        logger = board(logdir=logdir, strict=False)
+        trainer(logger).fit(Tuned(), batches(3))
+    logger.experiment.flush()
+    assert_solves_problem(layerboard.read(logger.log_dir), 3)

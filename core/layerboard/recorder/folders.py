@@ -12,8 +12,6 @@ from layerboard.events import files, stalls
 from layerboard.notices import say
 
 _LOCK_PATIENCE_SECONDS = 5.0
-# A run that could not see which others there are.
-_DATED = re.compile(r"run_\d{4}-\d\d-\d\d_[-_0-9a-f]+")
 
 
 def default_folder() -> str:
@@ -38,8 +36,13 @@ def claim(logdir: str, step: int, is_default: bool) -> Iterator[str]:
 
 def newest_run(logdir: str) -> str:
     numbered = _numbered(logdir, is_new=False)
-    dated = [files.join(logdir, name) for name in files.subfolders(logdir) if _DATED.match(name)]
+    dated = [files.join(logdir, name) for name in files.subfolders(logdir) if is_dated(name)]
     return max(numbered, *dated, key=_first_file) if dated else numbered
+
+
+def is_dated(folder: str) -> bool:
+    """Whether this is the folder of a run that could not see which others there are."""
+    return re.fullmatch(r"run_\d{4}-\d\d-\d\d_[-_0-9a-f]+", os.path.basename(folder)) is not None
 
 
 def unused(folder: str, is_taken: Callable[[str], object] = files.event_files) -> str:

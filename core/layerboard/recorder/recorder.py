@@ -14,6 +14,7 @@ from functools import partial
 from layerboard.diagnosis.engine import Diagnosis
 from layerboard.diagnosis.finding import Finding
 from layerboard.diagnosis.text import as_markdown
+from layerboard.events import stalls
 from layerboard.events.graph import encode_graph
 from layerboard.events.history import History
 from layerboard.events.table import Model, Table
@@ -161,6 +162,7 @@ class Recorder:
     def _recall(self, step: int) -> None:
         """Judge the steps before a resume again, as a reader will. They had their warnings then."""
         with self.notices.guard("read the run that is resumed"):
+            stalls.check(self.logdir)
             history = History(self.logdir, with_histograms=False)
             history.update()
             for table in history.samples:
@@ -189,7 +191,7 @@ class Recorder:
         root = _shortest(wanted if self.options.logdir else os.path.dirname(wanted))
         if step:
             where = f"logging to {shown}, from step {step}"
-        elif self.logdir != wanted and self.options.logdir:
+        elif self.logdir != wanted and self.options.logdir and not folders.is_dated(self.logdir):
             where = f"{root} already holds a run, so this one goes to {shown}"
         else:
             where = f"logging to {shown}"

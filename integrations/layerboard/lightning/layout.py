@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from layerboard.events import files
+from layerboard.events import files, stalls
 from layerboard.recorder.folders import default_folder, unused
 
 STOCK_NAME = "lightning_logs"
@@ -38,7 +38,7 @@ class Layout:
         if given:
             root = "logs" if save_dir is None else os.fspath(save_dir)
             return cls(root, name or "", version, None if sub_dir is None else os.fspath(sub_dir))
-        parent, folder = os.path.split(logdir or unused(default_folder(), os.path.exists))
+        parent, folder = os.path.split(logdir or unused(default_folder(), _exists))
         if logdir and files.is_remote(logdir) and not files.is_remote(parent):  # a bare bucket
             parent, folder = logdir, ""
         return cls(parent, "", folder)
@@ -60,3 +60,10 @@ class Layout:
         version = self.version if isinstance(self.version, str) else f"version_{self.version}"
         path = os.path.join(self.root_dir, version, *filter(None, [self.sub_dir]))
         return os.path.expanduser(os.path.expandvars(path))
+
+
+def _exists(folder: str) -> bool:
+    try:
+        return stalls.ask(folder, lambda: os.path.exists(folder))
+    except TimeoutError:  # the run will get a folder of its own inside it
+        return False

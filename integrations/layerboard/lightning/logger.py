@@ -9,6 +9,7 @@ import fsspec
 
 from layerboard import lifetime
 from layerboard.diagnosis.finding import Finding
+from layerboard.events import stalls
 from layerboard.events.summaries import flatten_hparams
 from layerboard.lightning import internals
 from layerboard.lightning.callback import LayerCallback
@@ -172,10 +173,13 @@ class BoardLogger(pl.loggers.Logger):
         if self.hparams and recorder.writer:
             recorder.writer.add_hparams(flatten_hparams(self.hparams))
         with recorder.notices.guard(f"save {self.NAME_HPARAMS_FILE}"):
-            path = os.path.join(recorder.logdir, self.NAME_HPARAMS_FILE)
-            system, folder = fsspec.url_to_fs(recorder.logdir)
-            if system.isdir(folder) and not system.exists(path):
-                pl.core.saving.save_hparams_to_yaml(path, self.hparams)
+            stalls.ask(recorder.logdir, lambda: self._save_hparams(recorder.logdir))
+
+    def _save_hparams(self, logdir: str) -> None:
+        path = os.path.join(logdir, self.NAME_HPARAMS_FILE)
+        system, folder = fsspec.url_to_fs(logdir)
+        if system.isdir(folder) and not system.exists(path):
+            pl.core.saving.save_hparams_to_yaml(path, self.hparams)
 
 
 def _flat(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from layerboard.diagnosis.finding import Finding
-from layerboard.events import files
+from layerboard.events import files, stalls
 from layerboard.events.history import History
 from layerboard.events.reader import to_run
 from layerboard.events.writer import Writer
@@ -56,7 +56,12 @@ class Timeline:
         return self.recorder.findings if self.recorder else []
 
     def folder_has_a_run(self) -> bool:
-        return bool(files.event_files(self._run_folder()))
+        """A folder that cannot be listed may have one."""
+        folder = self._run_folder()
+        try:
+            return bool(stalls.ask(folder, lambda: files.event_files(folder)))
+        except OSError:
+            return True
 
     def begin_fit(self, step: int) -> Recorder:
         """Start, resume or go on with the run, given Lightning's step."""
