@@ -4,20 +4,24 @@ import itertools
 import subprocess
 import sys
 import time
+from collections import defaultdict
 
 import numpy as np
 import tensorboardX
+import torch
 from torch.utils.tensorboard import SummaryWriter
 
 import layerboard
 from benchmarks.measure import best, report
+from layerboard.devices.torch import Meter
 from layerboard.layers import Call, Layer, Parameter
 from layerboard.recorder.options import Options
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import Sample
-from layerboard.stats import host
+from layerboard.stats import host, plan, reference
 
 RANDOM = np.random.default_rng(0)
+INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 FOLDERS = (f"run_{number}" for number in itertools.count())
 
 
@@ -27,19 +31,58 @@ def histogram_time(writer, values, repeat=7):
 
 def histograms():
     values = RANDOM.standard_normal(1 << 24, np.float32)
-    read, ours = best(values.max), histogram_time(layerboard.Writer("ours"), values)
-    stock = histogram_time(SummaryWriter("stock"), values, 3)
-    other = histogram_time(tensorboardX.SummaryWriter("other"), values, 3)
-    times = {
-        "one read": read,
-        host.kernel_name(): ours,
-        "SummaryWriter": stock,
-        "tensorboardX": other,
+    writer, in_use = layerboard.Writer("ours"), plan.kernel.instruction_set()
+    # Taken in turns, so that a busy spell of the machine falls on all alike.
+    times = defaultdict(list)
+    for _ in range(15):
+        times["one read"].append(best(values.max, 1))
+        for name in INSTRUCTION_SETS:
+            times[plan.kernel.instruction_set(name)].append(histogram_time(writer, values, 1))
+    plan.kernel.instruction_set(in_use)
+    least = {name: min(each) for name, each in times.items()} | {
+        "NumPy reference": best(lambda: reference.measure_row(values), 3),
+        "SummaryWriter": histogram_time(SummaryWriter("stock"), values, 3),
+        "tensorboardX": histogram_time(tensorboardX.SummaryWriter("other"), values, 3),
     }
-    for name, seconds in times.items():
+    for name, seconds in least.items():
         report(f"16 M float32: {name}", f"{seconds / values.size * 1e9:.2f} ns a value")
-    report("against SummaryWriter", f"{stock / ours:.0f}x faster", "12x", stock / ours >= 12)
-    report("against one read", f"{ours / read:.1f}x slower", "5x", ours / read <= 5)
+    for name in sorted({in_use, "avx2"} & set(least)):
+        faster, slower = least["SummaryWriter"] / least[name], least[name] / least["one read"]
+        report(f"{name} against SummaryWriter", f"{faster:.0f}x faster", "12x", faster >= 12)
+        report(f"{name} against one read", f"{slower:.1f}x slower", "5x", slower <= 5)
+
+
+def small_tensors():
+    def microseconds(tensor):
+        return best(lambda: [meter.measure(tensor) for _ in range(1000)]) * 1e3
+
+    meter = Meter()
+    for size in (64, 4096):
+        report(f"a torch tensor of {size} values", f"{microseconds(torch.randn(size)):.1f} µs")
+
+
+def update_samples():
+    """The error of a norm that is scaled up from the update sample."""
+    random = np.random.default_rng(0)
+
+    def error(shape, scale):
+        moved = (random.standard_normal(shape) * scale(*shape)).astype(np.float32)
+        sample = host.change(moved, host.keep(np.zeros_like(moved)))
+        scaled = sample["norm"] * np.sqrt(sample.sampled_from / sample["count"])
+        return abs(scaled / host.measure(moved)["norm"] - 1)
+
+    def log_normal(rows, columns):
+        return random.lognormal(size=(rows, 1)) * random.lognormal(size=columns)
+
+    kinds = {
+        "normal": ((1024, 3136), lambda *_: 1),
+        "log-normal rows and columns": ((1024, 3136), log_normal),
+        "1% of rows touched": ((30_522, 128), lambda rows, _: random.random((rows, 1)) < 0.01),
+    }
+    for name, kind in kinds.items():
+        errors = [error(*kind) for _ in range(30)]
+        figure = f"median {np.median(errors):.1%}, worst {max(errors):.1%}"
+        report(f"error of a sampled update's norm: {name}", figure)
 
 
 def imports():
@@ -89,5 +132,7 @@ def scaling():
 
 
 histograms()
+small_tensors()
+update_samples()
 imports()
 scaling()
