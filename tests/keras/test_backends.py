@@ -1,7 +1,5 @@
 """What only one backend has. Each test is defined where it applies."""
 
-import os
-
 import keras
 import numpy as np
 import pytest
@@ -16,9 +14,9 @@ from tests.keras.harness import (
     fit,
     network,
     normal,
-    python,
     tags_of,
 )
+from tests.keras.two_processes import run_two_processes
 from tests.support.checks import assert_logged
 from tests.support.problem import BATCH, Problem
 
@@ -32,15 +30,20 @@ class Jax:
     def model_parallel(self):
         mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"])
         layouts = keras.distribution.LayoutMap(mesh)
-        layouts["hidden/kernel"], layouts["output/kernel"] = (None, "model"), ("model", None)
+        layouts[".*hidden/kernel"], layouts[".*output/kernel"] = (None, "model"), ("model", None)
         return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
 
     @pytest.mark.parametrize("distribution", [data_parallel, model_parallel])
     def test_sharded_tensors_give_the_whole_tensors_numbers(self, distribution):
         with distribution(self).scope():
             trained = Comparison(keras, lambda: network(keras, PLAIN), *batches(PLAIN, 2))
-        assert len(trained.model.weights[0].value.devices()) == 2
+        kernel = trained.model.weights[0].value
+        assert len(kernel.devices()) == 2
+        assert kernel.is_fully_replicated == (distribution is Jax.data_parallel)
         assert_follows_problem(trained.run, PLAIN, 2, [0, 1])
+
+    def test_two_processes(self):
+        run_two_processes("jax")
 
     def test_a_layer_inside_a_scan_gets_one_notice_and_keeps_its_gradients(self):
         class Repeat(keras.layers.Layer):
@@ -106,41 +109,8 @@ class Torch:
         assert 0 < compiled == len(graphs)
         assert list(layerboard.read("run").stats["output/activations"].steps) == [3, 4, 5]
 
-    def test_the_first_process_writes_the_average_gradient_and_can_stop_both(self):
-        script = """
-            import os, sys, warnings, keras, torch
-            from tests.keras.harness import board, fit, network
-            from tests.support.problem import Problem
-
-            rank, store = int(os.environ["RANK"]), "file://" + os.path.abspath("store")
-            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
-            x, y = Problem().batch(0)
-            fit(network(keras, Problem()), x[rank::2], y[rank::2], [board()])
-
-            def stop(finding):
-                raise LookupError(finding.rule)
-
-            stopping = board(logdir="stopped", on_finding=stop)
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    fit(network(keras, Problem()), x * float("nan"), y, [stopping])
-            except (LookupError, RuntimeError) as error:
-                print(repr(error), file=sys.stderr)
-            torch.distributed.destroy_process_group()
-        """
-        ranks = [python(script, RANK=rank, GLOO_SOCKET_IFNAME="lo") for rank in "01"]
-        try:
-            said = [each.communicate(timeout=300)[1] for each in ranks]
-        finally:
-            for each in ranks:
-                each.kill()
-        assert ["layerboard:" in each for each in said] == [True, False], said
-        assert "LookupError('non-finite')" in said[0]
-        assert "on_finding stopped the run on rank 0" in said[1]
-        assert len(os.listdir("run")) == 1
-        tag = "hidden/weights/gradients"
-        assert_logged(layerboard.read("run"), tag, 0, PLAIN.expected(1)[0][tag])
+    def test_two_processes(self):
+        run_two_processes("torch")
 
 
 class TensorFlow:

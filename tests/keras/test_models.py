@@ -209,15 +209,21 @@ def test_calls_of_one_layer_are_capped_and_namesakes_kept_apart():
 
 
 def test_every_layer_of_a_stock_application_appears():
-    model = keras.applications.VGG16(weights=None, input_shape=(32, 32, 3), include_top=False)
-    model.compile("sgd", "mse")
-    fit(model, normal(1, 32, 32, 3), normal(1, 1, 1, 512), [board()])
-    run, names = layerboard.read("run"), [layer.name for layer in model.layers[1:]]
+    def build():
+        model = keras.applications.VGG16(weights=None, input_shape=(32, 32, 3), include_top=False)
+        model.compile(keras.optimizers.SGD(LEARNING_RATE), "mse")
+        return model
+
+    x, y = normal(2, 32, 32, 3), normal(2, 1, 1, 512)
+    trained = Comparison(keras, build, x, y, fitting={"batch_size": 1})
+    model, run = trained.model, trained.run
+    names = [layer.name for layer in model.layers[1:]]
     assert [layer.name for layer in run.layers] == names
     assert tags_of(run, "activations") == {f"{name}/activations" for name in names}
     assert len(tags_of(run, "gradients")) == len(model.weights)
     assert sum(layer.parameter_count for layer in run.layers) == model.count_params()
-    assert_logged(run, "block1_conv1/weights", 1, model.weights[0].numpy())
+    assert_logged(run, "block1_conv1/weights", 1, trained.weight(model.weights[0], 1))
+    trained.assert_descends("block5_conv3/biases", model.weights[-1])
     assert run.stats["block5_conv3/weights/updates"].sampled.all()
     assert np.isfinite(run.scalars["layerboard/update_ratio"].values).all()
 

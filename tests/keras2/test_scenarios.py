@@ -17,6 +17,7 @@ from tests.keras.harness import (
     python,
 )
 from tests.keras.training import PLAIN
+from tests.keras.two_processes import run_two_processes
 from tests.support.problem import BATCH, LEARNING_RATE
 
 OPS = types.SimpleNamespace(tanh=tf.tanh, mean=tf.reduce_mean)
@@ -33,6 +34,10 @@ class TestTraining(training.Training, training.Replaying, training.Mirrored):
     compiling = {"jit_compile": True}  # noqa: RUF012
     test_a_model_is_whole_after_on_finding_has_stopped_its_run = None
     test_a_nan_loss_between_samples_sets_off_a_sample = None
+
+
+def test_two_processes():
+    run_two_processes("keras_2")
 
 
 def test_an_optimizer_of_the_older_kind():

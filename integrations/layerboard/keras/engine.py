@@ -72,8 +72,18 @@ class Engine:
         """Bring the model's variables up to date, where Keras does so only after an epoch."""
 
     def run_on_first(self, action: Callable[[], None]) -> None:
-        """Run what only the first process has to do. If it raises, so should the others."""
-        action()
+        """Run what only the first process has to do. If it raises, so do the others."""
+        try:
+            action()
+        except BaseException:
+            self.all_agree(False)
+            raise
+        if not self.all_agree(True):
+            raise RuntimeError("on_finding stopped the run on rank 0")
+
+    def all_agree(self, vote: bool) -> bool:
+        """Whether every process says yes. All of them must ask, at the same point."""
+        return vote
 
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         """The batches of an execution, and arguments that give Keras those same batches."""

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.extend.core
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from layerboard.devices.jax import Meter
 from layerboard.keras.capture import Capture, Seen
@@ -66,6 +67,9 @@ class JaxEngine(Engine):
 
     def settle(self) -> None:
         self._subject.private.sync_jax_state(self._model)
+
+    def all_agree(self, vote: bool) -> bool:
+        return vote if self.only_process else bool(process_allgather(np.array(vote)).all())
 
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         state, iterator = arguments

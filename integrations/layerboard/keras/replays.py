@@ -23,7 +23,14 @@ class Replays:
         self._notices = recorder.notices
         self._asked = recorder.options.replay
         # Off for good after a failure.
-        self.enabled = self._asked
+        self.enabled = self._agreed = self._asked
+
+    def agree(self) -> None:
+        """Call on every process before a sampled step, as a replay's collectives need them all."""
+        if self._agreed and not self._engine.all_agree(self.enabled):
+            failed_elsewhere, self.enabled, self._agreed = self.enabled, False, False
+            if failed_elsewhere and self._engine.first_process:
+                self._notices.warn(f"a replay failed in another process. {_REMEDY}")
 
     def build(self, batch: Any, arguments: Arguments) -> None:
         with self._attempt():

@@ -132,7 +132,19 @@ class Sampler:
                 )
                 layers = subject.structure.describe(seen.shapes, seen.followed_by)
                 self._recorder.describe(layers, seen.calls)
+        self._report_missing_shards(sample)
         self._recorder.commit(sample)
+
+    def _report_missing_shards(self, sample: Sample) -> None:
+        if self._engine.only_process or not self._engine.first_process:
+            return
+        for (layer, _), reading in sample.weights.items():
+            if reading.sampled_from:
+                self._subject.notices.warn(
+                    f"{layer} is sharded across processes. The statistics of such tensors are "
+                    "those of the first process's shards, and are marked as sampled.",
+                    key="missing shards",
+                )
 
     def _logged_weights(self) -> list[Weight]:
         return [each for each in self._subject.structure.weights.values() if each.logged]

@@ -51,6 +51,14 @@ class TensorFlowEngine(Engine):
         # Keras 2 has it in a variable, which it lowers for the end of an epoch.
         return 1 if self._single else int(self.number(self._model.steps_per_execution))
 
+    def all_agree(self, vote: bool) -> bool:
+        if self.only_process:
+            return vote
+        noes = self._strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant(float(not vote))
+        )
+        return not self.number(self._strategy.reduce("SUM", noes, axis=None))
+
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         (iterator,) = arguments
         batches = list(itertools.islice(iterator, self.span()))

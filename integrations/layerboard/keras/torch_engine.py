@@ -40,6 +40,10 @@ class TorchEngine(Engine):
         else:
             self._ranks.run_on_first(action)
 
+    def all_agree(self, vote: bool) -> bool:
+        # One that says no stays away, and the others soon stop waiting.
+        return vote and (self._ranks is None or self._ranks.all_present())
+
     def split(self, arguments: Arguments) -> Sequence[Arguments]:
         return [([batch],) for batch in arguments[0]]
 

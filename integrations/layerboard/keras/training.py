@@ -151,7 +151,8 @@ class Training:
         execution.done = True
         with self._step_guard:
             self._conclude(execution, self._engine.leave(result))
-        if execution.samples and self._recorder.options.on_finding:
+        # Not `samples`, which a failure could leave empty in one process alone.
+        if execution.due and self._recorder.options.on_finding:
             self._hand_back()
             self._engine.run_on_first(self._recorder.deliver)
         return result
@@ -164,6 +165,8 @@ class Training:
         execution.due = [
             step for step in self._clock.upcoming(execution.span) if self._is_due(step)
         ]
+        if execution.due and (execution.span > 1 or not engine.eager):
+            self._replays.agree()
         if execution.span > 1:
             return bool(execution.due) or engine.takes_freely
         if not execution.due or engine.eager:
