@@ -55,6 +55,16 @@ def fit_with_scaler(model, fused, unscale, watcher=None):
                 watcher.log(loss=loss)
 
 
+def test_the_norm_of_a_long_gradient_is_not_lost_to_rounding():
+    model = nn.Linear(4096, 2048, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with watching(model, optimizer):
+        model(torch.full((1, 4096), 0.1)).sum().backward()
+        optimizer.step()
+    (norm,) = layerboard.read("run").scalars["layerboard/gradient_norm"].values
+    assert norm == pytest.approx(0.1 * (4096 * 2048) ** 0.5, rel=1e-4)
+
+
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_loss_scaler_changes_no_number_and_its_skipped_steps_do_not_count(fused, unscale):

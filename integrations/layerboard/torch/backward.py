@@ -10,6 +10,9 @@ from layerboard.torch.inventory import Inventory, Weight
 from layerboard.torch.shards import is_partial, local_part
 from torch import Tensor
 
+# On a CPU, torch keeps one running sum per vector lane, which stops growing on a long tensor.
+_PIECE = 2**18
+
 
 class BackwardWatch:
     def __init__(self, inventory: Inventory, notices: Notices, wants_norms: bool) -> None:
@@ -114,7 +117,14 @@ def gradient_norms(weights: list[Weight]) -> dict[int, Tensor]:
             return {}
         elif gradient is not None:
             values[id(tensor)] = _values(gradient)
+    long = {key: each for key, each in values.items() if each.numel() > _PIECE and each.is_cpu}
+    values |= {key: _norms_of_pieces(each) for key, each in long.items()}
     return dict(zip(values, internals.norms(list(values.values())), strict=True)) if values else {}
+
+
+def _norms_of_pieces(tensor: Tensor) -> Tensor:
+    rows = max(1, _PIECE * len(tensor) // tensor.numel())
+    return torch.stack(internals.norms(list(tensor.split(rows))))
 
 
 def _values(gradient: Tensor) -> Tensor:
