@@ -4,6 +4,7 @@ The names in `__all__` are public, here and in the adapters `layerboard.keras`, 
 `.lightning` and `.tf1`. Every other module is private.
 """
 
+import sys
 from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING
@@ -43,8 +44,10 @@ else:
 
     def __getattr__(name):
         if adapter := _IN_ADAPTERS.get(name):
-            # `from … import` would replace the message of an AttributeError with its own.
-            raise ImportError(f"{name} is in an adapter: `from layerboard.{adapter} import {name}`")
+            # `from … import` would replace the message of an AttributeError, which `hasattr` needs.
+            importing = sys._getframe(1).f_code.co_name == "_handle_fromlist"
+            error = ImportError if importing else AttributeError
+            raise error(f"{name} is in an adapter: `from layerboard.{adapter} import {name}`")
         if name not in _HOMES:
             raise AttributeError(f"module 'layerboard' has no attribute {name!r}")
         return getattr(import_module(f"layerboard.{_HOMES[name]}"), name)

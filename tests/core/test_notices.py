@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 
+import layerboard
 from layerboard import LayerboardWarning
 from layerboard.notices import Notices, needs, say
 
@@ -74,3 +75,5 @@ def test_only_the_named_package_gets_an_install_command():
 def test_an_import_from_the_wrong_place_names_the_right_one(name, adapter):
     with pytest.raises(ImportError, match=f"`from layerboard.{adapter} import {name}`"):
         exec(f"from layerboard import {name}")
+    with pytest.raises(AttributeError, match=f"`from layerboard.{adapter} import {name}`"):
+        getattr(layerboard, name)
