@@ -13,7 +13,7 @@ from layerboard.stats.plan import Plan, plan_for
 from layerboard.stats.reading import Array, Reading
 from layerboard.stats.reference import Decode
 
-_NAMES = {
+DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
@@ -42,7 +42,7 @@ class Meter(BaseMeter):
             return reading
         if tensor.layout not in (torch.strided, torch.jagged) and not tensor.is_mkldnn:
             size = tensor.numel() * (2 if tensor.is_complex() else 1)
-            return self._measure_stored(_stored(tensor), size, _NAMES[tensor.dtype])
+            return self._measure_stored(_stored(tensor), size, DTYPE_NAMES[tensor.dtype])
         loses_axes = tensor.is_complex() or tensor.is_nested
         return super().measure(_plain(tensor), None if loses_axes else unit_axis)
 
@@ -72,13 +72,13 @@ class Meter(BaseMeter):
             return _NOT_IN_PLACE
         if address <= 8 * tensor.storage_offset():  # an offset from null: the storage was freed
             return _NOT_IN_PLACE
-        return plan_for(shape, _NAMES[tensor.dtype], unit_axis), address
+        return plan_for(shape, DTYPE_NAMES[tensor.dtype], unit_axis), address
 
     def _is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and not self._on_device
 
     def _dtype_of(self, tensor: Tensor) -> str:
-        return _NAMES[tensor.dtype]
+        return DTYPE_NAMES[tensor.dtype]
 
     def _host_view(self, tensor: Tensor) -> tuple[Array, str, Decode | None]:
         dtype, decode = tensor.dtype, None
@@ -87,7 +87,7 @@ class Meter(BaseMeter):
                 tensor = tensor.view(torch.uint16)
             elif dtype.is_floating_point and dtype.itemsize == 1:
                 tensor, decode = tensor.view(torch.uint8), _decoder(dtype)
-            return tensor.numpy(), _NAMES[dtype], decode
+            return tensor.numpy(), DTYPE_NAMES[dtype], decode
         except (RuntimeError, TypeError) as error:
             raise TypeError(
                 f"cannot read the values of a {type(tensor).__name__} of {dtype} ({error}); "

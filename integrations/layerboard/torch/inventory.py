@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from layerboard.devices.torch import _NAMES
+from layerboard.devices.torch import DTYPE_NAMES
 from layerboard.layers import ROOT, Layer, Parameter, Shape, activation_named, kind_of
 from layerboard.recorder.sample import ParameterId
 from layerboard.recorder.selection import Selection
@@ -98,7 +98,7 @@ class Inventory:
         """The logged layers that have something to show."""
         owned: dict[str, list[Parameter]] = {}
         for (layer, name), tensor, _ in self.weights:
-            dtype = _NAMES[tensor.dtype]
+            dtype = DTYPE_NAMES[tensor.dtype]
             parameter = Parameter(name, tuple(tensor.shape), dtype, id(tensor) in trainable)
             owned.setdefault(layer, []).append(parameter)
         return [

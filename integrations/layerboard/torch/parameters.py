@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from layerboard.devices.torch import _NAMES, Meter
+from layerboard.devices.torch import DTYPE_NAMES, Meter
 from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.sample import ParameterId, Sample
 from layerboard.stats.reading import Reading
@@ -90,7 +90,7 @@ class ParameterReader:
 
         def store(weight: Weight, reading: Reading) -> None:
             size = weight.tensor.numel()
-            reading.dtype = _NAMES[weight.tensor.dtype]
+            reading.dtype = DTYPE_NAMES[weight.tensor.dtype]
             reading.sampled_from = size if reading["count"] < size else 0
             self.sample.updates[weight.name] = reading
 
