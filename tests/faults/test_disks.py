@@ -217,6 +217,14 @@ def test_a_run_that_cannot_see_the_others_stays_out_of_them_and_can_be_resumed(m
     assert list(layerboard.read("run").scalars["loss"].steps) == list(range(6))
 
 
+def test_a_resume_stays_out_of_a_run_that_the_user_has_named_by_date():
+    own = logs.record(range(3))
+    logs.only_file("run").rename("run/events.out.tfevents.1000000000.earlier")
+    other = logs.record(range(6), logdir="run/run_2025-01-31_12-00-00")
+    assert logs.record(range(2, 4)) == own
+    assert list(layerboard.read(other).scalars["loss"].steps) == list(range(6))
+
+
 def test_a_network_disk_that_fails_only_on_close_leaves_no_torn_file(monkeypatch):
     writer, close = Writer("run"), os.close
     file = logs.only_file("run")

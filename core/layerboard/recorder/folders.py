@@ -12,6 +12,8 @@ from layerboard.events import files, stalls
 from layerboard.notices import say
 
 _LOCK_PATIENCE_SECONDS = 5.0
+# With its token, as users name their own runs by date and time too.
+_DATED = re.compile(r"run_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_[0-9a-f]{4}")
 
 
 def default_folder() -> str:
@@ -42,7 +44,7 @@ def newest_run(logdir: str) -> str:
 
 def is_dated(folder: str) -> bool:
     """Whether this is the folder of a run that could not see which others there are."""
-    return re.fullmatch(r"run_\d{4}-\d\d-\d\d_[-_0-9a-f]+", os.path.basename(folder)) is not None
+    return _DATED.fullmatch(os.path.basename(folder)) is not None
 
 
 def unused(folder: str, is_taken: Callable[[str], object] = files.event_files) -> str:
