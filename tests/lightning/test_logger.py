@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -240,3 +241,17 @@ def test_a_disk_that_has_stalled_does_not_hold_up_a_fit(logdir, monkeypatch):
         trainer(logger).fit(Tuned(), batches(3))
     logger.experiment.flush()
     assert_solves_problem(layerboard.read(logger.log_dir), 3)
+
+
+def test_hyperparameters_that_are_slow_to_save_are_no_stall(monkeypatch):
+    """A module among them takes YAML minutes, and training must not change it meanwhile."""
+
+    def represent(dumper, value):
+        threads.add(threading.current_thread())
+        return dumper.represent_str("backbone")
+
+    threads = set()
+    monkeypatch.setitem(yaml.Dumper.yaml_representers, torch.nn.ReLU, represent)
+    trainer(board()).fit(Tuned(width=torch.nn.ReLU()), batches(1))
+    assert threads == {threading.current_thread()}
+    assert "width: backbone" in Path("run/hparams.yaml").read_text()

@@ -173,13 +173,15 @@ class BoardLogger(pl.loggers.Logger):
         if self.hparams and recorder.writer:
             recorder.writer.add_hparams(flatten_hparams(self.hparams))
         with recorder.notices.guard(f"save {self.NAME_HPARAMS_FILE}"):
-            stalls.ask(recorder.logdir, lambda: self._save_hparams(recorder.logdir))
+            path = os.path.join(recorder.logdir, self.NAME_HPARAMS_FILE)
+            # Saving has no time limit, as YAML takes minutes over a module.
+            if stalls.ask(recorder.logdir, lambda: _has_place_for(path)):
+                pl.core.saving.save_hparams_to_yaml(path, self.hparams)
 
-    def _save_hparams(self, logdir: str) -> None:
-        path = os.path.join(logdir, self.NAME_HPARAMS_FILE)
-        system, folder = fsspec.url_to_fs(logdir)
-        if system.isdir(folder) and not system.exists(path):
-            pl.core.saving.save_hparams_to_yaml(path, self.hparams)
+
+def _has_place_for(path: str) -> bool:
+    system, folder = fsspec.url_to_fs(os.path.dirname(path))
+    return bool(system.isdir(folder) and not system.exists(path))
 
 
 def _flat(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
