@@ -265,6 +265,27 @@ def test_manual_optimization_is_replayed_without_optimizing(kind, known_steps):
     assert steps_of(run, "output/weights/updates") == [0, 1, 2]
 
 
+def test_a_replay_leaves_no_parameter_toggled_off_even_outside_the_module():
+    class Toggling(Manual):
+        def __init__(self):
+            super().__init__()
+            self.outside = [nn.Parameter(torch.ones(()))]
+
+        @torch.compiler.disable
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                self.toggle_optimizer(optimizer)
+                self.manual_backward((self(batch[0]) * self.outside[0]).square().mean())
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            return problem_optimizer(self), torch.optim.SGD(self.outside, LEARNING_RATE)
+
+    run = fit_and_compare(lambda: torch.compile(Toggling(), backend="eager"), batches(2))
+    assert run.stats["output/activations"].replayed.all()
+
+
 def test_a_replay_that_leaves_out_later_passes_says_so():
     class Halves(Manual):
         def __init__(self):

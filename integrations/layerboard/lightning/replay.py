@@ -35,7 +35,9 @@ def _halt_before_optimizing(trainer: Any, module: Any, stack: contextlib.ExitSta
     for config in trainer.lr_scheduler_configs:
         replay.lend_copies(config.scheduler, stack)
         config.scheduler.step = _do_nothing
-    for parameter in module.parameters():
+    # An optimizer may hold parameters that the module does not, and toggling reaches those too.
+    groups = [group["params"] for each in trainer.optimizers for group in each.param_groups]
+    for parameter in set(module.parameters()).union(*groups):
         stack.callback(parameter.requires_grad_, parameter.requires_grad)
         stack.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
