@@ -1,7 +1,10 @@
 import contextlib
 import copy
+import gc
 import pickle
 import sys
+import threading
+import types
 
 import keras
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 
 import layerboard
 from layerboard import LayerboardWarning
+from layerboard.keras import taps
 from tests.keras import training
 from tests.keras.harness import (
     Comparison,
@@ -169,6 +173,67 @@ def test_two_boards_each_see_the_whole_step():
     assert_follows_problem(layerboard.read("other"), PLAIN, 3, [0, 2])
 
 
+def test_two_boards_leave_an_interrupted_model_as_it_was():
+    class Interrupting(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            raise KeyboardInterrupt
+
+    model = network(keras, PLAIN)
+    model.make_train_function()
+    own = model.train_function
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, *batches(PLAIN, 1), [board(logdir="one"), board(), Interrupting()])
+    assert model.train_function is own
+
+
+@contextlib.contextmanager
+def a_failed_fit_awaiting_the_collector():
+    def fail():
+        x, y = batches(PLAIN, 2)
+        with pytest.raises(ValueError, match="cardinality") as _in_a_cycle:
+            fit(network(keras, PLAIN), x, y, [board(every=100)], validation_data=(x[1:], y))
+
+    gc.disable()
+    try:
+        fail()
+        assert "evaluate" in vars(keras.Sequential)
+        yield
+    finally:
+        gc.enable()
+    assert_logged(
+        layerboard.read("run"), "hidden/weights", 2, PLAIN.expected(2)[2]["hidden/weights"]
+    )
+
+
+def test_a_failed_fit_may_be_collected_while_another_is_tapping():
+    def collect():
+        with taps.patched(types.SimpleNamespace(method=print), "method", wrap):
+            pass
+
+    def wrap(_, method):
+        gc.collect()
+        return lambda: method()
+
+    with a_failed_fit_awaiting_the_collector():
+        (thread := threading.Thread(target=collect, daemon=True)).start()
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+if BACKEND != "torch":  # whose compiler does not trace the collector
+
+    def test_a_failed_fit_may_be_collected_while_a_function_is_traced():
+        def traced():
+            gc.collect()
+
+        with a_failed_fit_awaiting_the_collector():
+            if BACKEND == "jax":
+                assert not sys.modules["jax"].make_jaxpr(traced)().eqns
+            else:
+                function = sys.modules["tensorflow"].function(traced, autograph=False)
+                assert not function.get_concrete_function().graph.get_operations()
+
+
 def test_a_run_that_captures_no_step_says_so():
     model = network(keras, PLAIN)
     model.optimizer.iterations.assign(1)
@@ -201,7 +266,8 @@ def test_a_copy_of_a_board_has_its_options_and_a_run_of_its_own(copied):
 
 if BACKEND != "jax":  # where Keras itself loses the state of such a step
 
-    def test_ctrl_c_that_arrives_as_a_step_ends_puts_the_final_weights_after_it():
+    @pytest.mark.parametrize("raised", [KeyboardInterrupt, SystemExit])
+    def test_a_signal_that_arrives_as_a_step_ends_puts_the_final_weights_after_it(raised):
         model = network(keras, PLAIN)
         model.make_train_function()
         train, calls = model.train_function, []
@@ -209,11 +275,11 @@ if BACKEND != "jax":  # where Keras itself loses the state of such a step
         def interrupted(*arguments):
             calls.append(train(*arguments))
             if len(calls) == 3:
-                raise KeyboardInterrupt
+                raise raised
             return calls[-1]
 
         model.train_function = interrupted
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(raised):
             fit(model, *batches(PLAIN, 4), [board(every=100)])
         run = layerboard.read("run")
         assert list(run.stats["hidden/weights"].steps) == [0, 3]

@@ -43,6 +43,8 @@ class Engine:
     takes_freely = False
     # What a step raises when the data has run out, after which `fit` goes on.
     end_of_data: tuple[type[Exception], ...] = (StopIteration,)
+    # What a graph raises when it fails, after which the optimizer's counter alone may have moved.
+    graph_errors: tuple[type[Exception], ...] = ()
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self._model = subject, subject.model
@@ -70,6 +72,10 @@ class Engine:
 
     def settle(self) -> None:
         """Bring the model's variables up to date, where Keras does so only after an epoch."""
+
+    def untraced(self) -> AbstractContextManager[object]:
+        """A context that keeps our work out of any function that is being traced."""
+        return contextlib.nullcontext()
 
     def run_on_first(self, action: Callable[[], None]) -> None:
         """Run what only the first process has to do. If it raises, so do the others."""

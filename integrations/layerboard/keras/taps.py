@@ -31,7 +31,8 @@ class _Patch:
 # Replicas run in threads of their own, and so do data loaders, whose layers are none of ours.
 _thread = threading.local()
 _patches: dict[tuple[int, str], _Patch] = {}
-_patching = threading.Lock()
+# The collector may end a failed `fit`, and so its patches, in a thread that holds this.
+_patching = threading.RLock()
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ _read = tf.raw_ops.ReadVariableOp
 
 class TensorFlowEngine(Engine):
     end_of_data = (StopIteration, tf.errors.OutOfRangeError)
+    graph_errors = (tf.errors.OpError,)
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -50,6 +51,10 @@ class TensorFlowEngine(Engine):
     def span(self) -> int:
         # Keras 2 has it in a variable, which it lowers for the end of an epoch.
         return 1 if self._single else int(self.number(self._model.steps_per_execution))
+
+    def untraced(self) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = tf.init_scope()
+        return scope
 
     def all_agree(self, vote: bool) -> bool:
         if self.only_process:

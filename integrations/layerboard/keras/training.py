@@ -119,8 +119,7 @@ class Training:
             if execution and execution.done:
                 self._hand_back()
             uncounted = execution is not None and execution.first_batch == self._clock.batches
-            # A graph that fails may still have moved the optimizer's counter, and nothing else.
-            may_have_run = self._engine.eager or isinstance(error, KeyboardInterrupt)
+            may_have_run = self._engine.eager or not isinstance(error, self._engine.graph_errors)
             self._end_early(recount=uncounted and may_have_run)
             raise
         finally:
@@ -254,8 +253,12 @@ class Training:
             self._recorder.flush()
 
     def _end_late(self) -> None:
+        """The collector calls this, in the middle of whatever else is going on."""
+        self.withdraw()
         # After another `fit`, the weights are no longer those that this one left.
-        self._end_early() if self.interception.is_same_fit else self.withdraw()
+        if self.interception.is_same_fit:
+            with self._engine.untraced():
+                self._end_early()
 
     def _hand_back(self) -> None:
         with self._notices.guard("give the model its state back"):

@@ -60,7 +60,7 @@ def _tripping(_: type, method: taps.Method) -> taps.Method:
         except BaseException:
             # Any other caller, such as a callback that evaluates, may yet catch it.
             if _is_fit(sys._getframe(1)):
-                for wired, on_error in list(_wires):
+                for wired, on_error in _wires[::-1]:  # a later Board's stand-in lies on top
                     if wired == id(owner):
                         on_error()
             raise
