@@ -89,14 +89,15 @@ class TensorFlowEngine(Engine):
 
     @contextlib.contextmanager
     def rehearsal(self, applies: bool) -> Iterator[Replay]:
-        twin = self._twin(applies or not self._subject.has_stock_step)
+        applies = applies or not self._subject.has_stock_step
+        twin = self._twin(applies)
 
         def replay(batch: Any) -> Seen:
             batch = _without_optionals(batch)
             function = twin.get_concrete_function(batch) if self._compiled else twin
             if function not in saved:
                 saved.add(function)
-                checkpoint = self._checkpoint_for(function)
+                checkpoint = self._checkpoint_for(function, applies)
                 undo.callback(checkpoint.restore, checkpoint.save())
             seen: Seen = function(batch)
             return seen
@@ -163,10 +164,11 @@ class TensorFlowEngine(Engine):
             },
         )
 
-    def _checkpoint_for(self, function: Any) -> "_Checkpoint":
+    def _checkpoint_for(self, function: Any, applies: bool) -> "_Checkpoint":
         if function not in self._checkpoints:
             subject = self._subject
-            owners = [self._model, *self._model.metrics, *subject.optimizers.all]
+            optimizers = subject.optimizers.all if applies else ()
+            owners = [self._model, *self._model.metrics, *optimizers]
             held = [each for owner in owners for each in _variables_of(owner)]
             if subject.is_keras_2:  # which lists a vocabulary among them
                 held = [each for each in held if isinstance(each, tf.Variable)]
