@@ -54,10 +54,20 @@ class Clock(keras.callbacks.Callback):
         self.on_train_batch_begin = self.on_epoch_end = stopwatch
 
 
-def time_steps(name, steps, options):
+class StockEverySecondStep(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self._stock = keras.callbacks.TensorBoard("stock", histogram_freq=1, write_graph=False)
+        self._stock.set_model(self.model)
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if batch % 2 == 0:
+            self._stock.on_epoch_end(batch)
+
+
+def time_steps(name, steps, options, *others):
     model, x, y = build(name)
     stopwatch = measure.Stopwatch(name)
-    callbacks = [Clock(stopwatch)]
+    callbacks = [Clock(stopwatch), *others]
     if options is not None:
         callbacks.append(board := Board(strict=True, **options))
         stopwatch.flush = board._recorder.flush
@@ -82,12 +92,10 @@ def time_ending(name):
 
 
 def against_the_stock_callback(name):
-    model = build(name)[0]
-    stock = keras.callbacks.TensorBoard("stock", histogram_freq=1, write_graph=False)
-    stock.set_model(model)
-    theirs = measure.best(lambda: stock.on_epoch_end(0), 3)
-    ours = measure.sample_cost(time_steps(name, 81, {"every": 2, "kinds": "weights"}))[1]
-    figure = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.0f} ms"
+    theirs = measure.sample_cost(time_steps(name, 21, None, StockEverySecondStep()))[1]
+    # Many steps, since ours is far smaller than the noise of one.
+    ours = measure.sample_cost(time_steps(name, 201, {"every": 2, "kinds": "weights"}))[1]
+    figure = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.0f} ms, {theirs / ours:.0f}x"
     report(
         f"{name}: weights alone, against keras.callbacks.TensorBoard",
         figure,
@@ -98,10 +106,13 @@ def against_the_stock_callback(name):
 
 def main():
     measure.report_adapter(time_steps, 0.02, steps=(61, 41, 61), time_ending=time_ending)
-    if keras.backend.backend() == "tensorflow":
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    if on_tensorflow:
         for name in measure.MODELS:
             against_the_stock_callback(name)
-    measure.report_memory("benchmarks.keras_costs", ("cnn", "transformer"))
+    # TensorFlow's own peak varies by half from one process to the next.
+    repeat = 5 if on_tensorflow else 1
+    measure.report_memory("benchmarks.keras_costs", ("cnn", "transformer"), repeat=repeat)
 
 
 if __name__ == "__main__":

@@ -96,19 +96,18 @@ def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None):
     return costs
 
 
-def report_memory(module, models=MODELS, limit=None):
+def report_memory(module, models=MODELS, limit=None, repeat=1):
     """`python -m module MODEL [watched]` must call `print_peak_memory`."""
     # Without a fixed threshold, the allocator's habits vary more than what is measured.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "0"}
+
+    def least_peak(*arguments):
+        command = [sys.executable, "-m", module, *arguments]
+        outputs = (subprocess.check_output(command, env=environment) for _ in range(repeat))
+        return min(float(each.split()[-1]) for each in outputs)
+
     for model in models:
-        plain, watched = (
-            float(
-                subprocess.check_output(
-                    [sys.executable, "-m", module, model, *flag], env=environment
-                ).split()[-1]
-            )
-            for flag in ([], ["watched"])
-        )
+        plain, watched = least_peak(model), least_peak(model, "watched")
         share = watched / plain - 1
         figure = f"{watched - plain:+.1f} MB on {plain:.0f} MB, {share:+.1%}"
         report(
