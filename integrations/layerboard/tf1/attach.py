@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from layerboard.diagnosis.finding import RULES
 from layerboard.recorder.options import Keywords, Options
 from layerboard.tf1 import gradients, private, replicas
-from layerboard.tf1.flow import ancestors
+from layerboard.tf1.flow import ancestors, op_of
 from layerboard.tf1.gradients import Pairs
 from layerboard.tf1.minimizer import Minimizer
 from layerboard.tf1.monitor import Monitor, checked_loss
@@ -92,7 +92,7 @@ class _Attachment:
         fetches = replicas.copies(train_op)
         guard = self._summarizer.notices.guard("attach to the train op", private.DRIFT)
         with guard, replicas.as_first():
-            minimizer = Minimizer(_op_of(fetches[0]), self._variables, self._needed)
+            minimizer = Minimizer(op_of(fetches[0]), self._variables, self._needed)
             first = list(self._first)
             if minimizer.update and minimizer.minimizes(self._loss, self._pairs):
                 first += self._follow(fetches, minimizer)
@@ -105,7 +105,7 @@ class _Attachment:
 
         `fetches` has that op, or a tensor for each replica.
         """
-        train_op = _op_of(fetches[0])
+        train_op = op_of(fetches[0])
         self._train_op = self._train_op or train_op
         if not self._writer:
             for fetch in fetches:
@@ -122,7 +122,7 @@ class _Attachment:
         last = self._writer.after(minimizer.update)
         for fetch in fetches:
             for each in last:
-                private.run_after(_op_of(fetch), each)
+                private.run_after(op_of(fetch), each)
             self._writer.hand_out(fetch)
             self._writer.expect_steps_from(fetch)
         return first
@@ -136,10 +136,6 @@ class _Attachment:
                 "them. Pass summarize_layers the pairs from compute_gradients."
             )
         return writer.before(training)
-
-
-def _op_of(fetch: tf.Operation | tf.Tensor) -> tf.Operation:
-    return getattr(fetch, "op", fetch)
 
 
 def _checked_pairs(given: Iterable[Any]) -> Pairs:

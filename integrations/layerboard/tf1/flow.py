@@ -59,12 +59,16 @@ class Flow:
         return sorted(uses, key=lambda use: self.position[use.op])
 
 
+def op_of(fetch: tf.Tensor | tf.Operation) -> tf.Operation:
+    return getattr(fetch, "op", fetch)
+
+
 def ancestors(ends: Iterable[tf.Tensor | tf.Operation], control: bool = False) -> set[tf.Operation]:
     """The ops behind `ends`, theirs included, following `control` inputs too if asked.
 
     A placeholder's default is left out: it is not computed when the placeholder is fed.
     """
-    found, pending = set(), [getattr(end, "op", end) for end in ends]
+    found, pending = set(), [op_of(end) for end in ends]
     while pending:
         if (op := pending.pop()) not in found:
             found.add(op)

@@ -13,7 +13,7 @@ from layerboard.recorder.recorder import Recorder
 from layerboard.recorder.summarizer import Summarizer
 from layerboard.tf1 import gradients, graph_def, private, replicas
 from layerboard.tf1.courier import Courier
-from layerboard.tf1.flow import ancestors, feeds, is_write
+from layerboard.tf1.flow import ancestors, feeds, is_write, op_of
 from layerboard.tf1.gate import our_scope
 from layerboard.tf1.on_demand import SummaryOnDemand
 from layerboard.tf1.probe import Probe, Training
@@ -83,7 +83,7 @@ class Monitor:
 
     def hand_out(self, fetch: tf.Tensor | tf.Operation) -> None:
         """Let `watcher_of` find the run from `fetch`, and hear of the sessions that run it."""
-        op = getattr(fetch, "op", fetch)
+        op = op_of(fetch)
         state_of(self._graph).watchers[op.name] = self._watcher
         if self._ops:
             for each in {fetch, op}:
@@ -138,7 +138,7 @@ def _unreachable_place(graph: tf.Graph) -> str | None:
 def _changing_nothing(training: Training) -> Training:
     """Gradients taken under `tf.control_dependencies(update_ops)` would run those when fetched."""
     needed = ancestors(training.losses, control=True)
-    update_ops = {getattr(each, "op", each) for each in tf.get_collection(tf.GraphKeys.UPDATE_OPS)}
+    update_ops = {op_of(each) for each in tf.get_collection(tf.GraphKeys.UPDATE_OPS)}
 
     def has_effects(tensors: Sequence[tf.Tensor]) -> bool:
         ops = ancestors(tensors, control=True) - needed

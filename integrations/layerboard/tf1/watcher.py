@@ -11,6 +11,7 @@ from layerboard.diagnosis.finding import Finding
 from layerboard.recorder.options import Options
 from layerboard.tf1 import replicas
 from layerboard.tf1.courier import Courier
+from layerboard.tf1.flow import op_of
 
 _NOTHING_CAPTURED = (
     "Run the train op, and call layerboard before any session has run, on the loss that is "
@@ -96,7 +97,7 @@ def watcher_of(op: tf.Tensor | tf.Operation) -> Watcher:
     """
     first = replicas.copies(op)[0]
     if isinstance(first, tf.Operation) or tf.is_symbolic_tensor(first):
-        watcher = state_of(first.graph).watchers.get(getattr(first, "op", first).name)
+        watcher = state_of(first.graph).watchers.get(op_of(first).name)
         if watcher:
             return watcher
     raise ValueError(
