@@ -107,20 +107,25 @@ class TensorFlowEngine(Engine):
             yield replay
 
     def value(self, variable: Any) -> Any:
-        stored = variable if self._subject.is_keras_2 else variable.value
-        if isinstance(stored, tf.distribute.DistributedValues) or not hasattr(stored, "handle"):
+        if (plain := self._plain(variable)) is None:
             return tf.convert_to_tensor(variable)
-        return _read(resource=stored.handle, dtype=stored.dtype)
+        return _read(resource=plain.handle, dtype=plain.dtype)
 
     def tallier(self, variables: Sequence[Any]) -> Callable[[], Tally]:
-        raw = variables if self._subject.is_keras_2 else [each.value for each in variables]
-        if any(isinstance(each, tf.distribute.DistributedValues) for each in raw):
+        plain = [self._plain(each) for each in variables]
+        if any(each is None for each in plain):
             return lambda: [self.number(each) for each in variables].copy
-        handles = [(each.handle, each.dtype) for each in raw]
+        handles = [(each.handle, each.dtype) for each in plain]
         return lambda: [float(_read(resource=each, dtype=dtype)) for each, dtype in handles].copy
 
     def number(self, value: Any) -> float:
         return float(tf.convert_to_tensor(value).numpy())
+
+    def _plain(self, variable: Any) -> Any:
+        """TensorFlow's own variable, if the bare operation can read it."""
+        stored = variable if self._subject.is_keras_2 else variable.value
+        is_distributed = isinstance(stored, tf.distribute.DistributedValues)
+        return None if is_distributed or not hasattr(stored, "handle") else stored
 
     def _twin(self, applies: bool) -> Any:
         if applies not in self._twins:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class _Execution:
     batches: Sequence[Any] | None = None
     capture: Capture | None = None
     seen: Seen | None = None
-    samples: list[Sample] = field(default_factory=list)
+    rehearsed: Sequence[Sample] = ()
     done: bool = False
 
 
@@ -150,7 +150,7 @@ class Training:
         execution.done = True
         with self._step_guard:
             self._conclude(execution, self._engine.leave(result))
-        # Not `samples`, which a failure could leave empty in one process alone.
+        # Even if the sample has failed here, as the other processes will be waiting.
         if execution.due and self._recorder.options.on_finding:
             self._hand_back()
             self._engine.run_on_first(self._recorder.deliver)
@@ -192,7 +192,7 @@ class Training:
             self._is_built = True
             self._replays.build(batches[0], execution.arguments)
         if batches and execution.span > 1:
-            execution.samples = self._replays.rehearse(batches, execution.due)
+            execution.rehearsed = self._replays.rehearse(batches, execution.due)
             return
         if self._wants_to_look():
             if self._engine.eager:
@@ -217,7 +217,7 @@ class Training:
         clock.advance(execution.span)
         has_updated = clock.step > execution.first_step
         # Rehearsed steps come before the execution's loss, which is their mean.
-        for sample in execution.samples:
+        for sample in execution.rehearsed:
             sampler.commit(sample)
         with self._loss_guard:
             self._losses.after_execution(logs)
@@ -230,7 +230,6 @@ class Training:
             sampler.add(execution.seen)
         if has_updated and execution.span == 1 and (ended := sampler.end()):
             sampler.commit(ended)
-            execution.samples.append(ended)
 
     def _note_failure(self, execution: _Execution) -> None:
         """The data has run out, or the step has raised."""
