@@ -86,8 +86,10 @@ def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None):
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)
-        ending = time_ending(model) if time_ending else added
-        report(f"{model}: the final weights", f"+{ending * 1e3:.1f} ms")
+        ending = added
+        if time_ending:
+            ending = time_ending(model)
+            report(f"{model}: the final weights", f"+{ending * 1e3:.1f} ms")
         for length in RUN_LENGTHS:
             samples = sum(each in Schedule(None, 0) for each in range(length))
             share = (samples * added + ending + length * idle) / (length * step)
