@@ -13,7 +13,7 @@ import pytest
 
 import layerboard
 from layerboard import LayerboardWarning
-from layerboard.keras import taps
+from layerboard.keras_common import taps
 from tests.keras import training
 from tests.keras.harness import (
     Comparison,

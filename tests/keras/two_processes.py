@@ -10,7 +10,7 @@ import pytest
 
 import layerboard
 from layerboard import LayerboardWarning
-from layerboard.keras.sampler import Sampler
+from layerboard.keras_common.sampler import Sampler
 from tests.keras.harness import batches, board, fit, network, python, state_of
 from tests.support.checks import assert_histogram, assert_identical, assert_logged
 from tests.support.problem import BATCH, Problem

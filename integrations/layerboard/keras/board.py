@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from layerboard.keras.fit import Fit
 from layerboard.keras.interception import train_function_of
-from layerboard.keras.internals import Keras2Callback, synced
+from layerboard.keras_common.internals import Keras2Callback, synced
 from layerboard.lifetime import at_exit
 from layerboard.notices import needs
 from layerboard.session.handle import Handle

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from layerboard.keras import internals, taps
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common import internals, taps
+from layerboard.keras_common.watched import WatchedModel
 
 Action = Callable[[], None]
 

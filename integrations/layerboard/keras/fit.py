@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from layerboard.keras.capture import Capture, Captured
-from layerboard.keras.engine import Arguments, Engine
 from layerboard.keras.error_hooks import error_hooks
 from layerboard.keras.interception import Function, Interception, train_function_of
 from layerboard.keras.losses import Losses
 from layerboard.keras.replays import Replays
-from layerboard.keras.sampler import Sampler
-from layerboard.keras.step_counter import StepCounter
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.capture import Capture, Captured
+from layerboard.keras_common.engine import Arguments, Engine
+from layerboard.keras_common.sampler import Sampler
+from layerboard.keras_common.step_counter import StepCounter
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import RunIdentity, Session
 

@@ -17,11 +17,11 @@ from layerboard.backends.jax.internals import trace_of
 from layerboard.backends.jax.meter import Meter
 from layerboard.backends.jax.ranks import JaxRanks
 from layerboard.backends.jax.replay import without_side_effects
-from layerboard.keras.capture import Capture, Captured
-from layerboard.keras.engine import Arguments, Engine, Replay, Totals
-from layerboard.keras.internals import synced
-from layerboard.keras.taps import replaced
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.capture import Capture, Captured
+from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
+from layerboard.keras_common.internals import synced
+from layerboard.keras_common.taps import replaced
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 
 # The next step consumes the state's buffers, so what is read later has to be a copy.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from layerboard.keras.engine import Engine, Totals
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.engine import Engine, Totals
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.session.session import Session
 
 

@@ -5,10 +5,10 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from layerboard.keras.capture import Captured
-from layerboard.keras.engine import Arguments, Engine, Replay
-from layerboard.keras.sampler import Sampler
-from layerboard.keras.step_counter import StepCounter
+from layerboard.keras_common.capture import Captured
+from layerboard.keras_common.engine import Arguments, Engine, Replay
+from layerboard.keras_common.sampler import Sampler
+from layerboard.keras_common.step_counter import StepCounter
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import Session
 

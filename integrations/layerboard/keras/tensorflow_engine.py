@@ -15,10 +15,10 @@ from layerboard.backends.tensorflow.internals import unconverted, with_autograph
 from layerboard.backends.tensorflow.meter import Meter, sliceable, to_numpy
 from layerboard.backends.tensorflow.ranks import StrategyRanks
 from layerboard.backends.tensorflow.replay import Saver, has_side_effects, only_read_by
-from layerboard.keras import internals, taps
-from layerboard.keras.capture import Capture, Captured
-from layerboard.keras.engine import Arguments, Engine, Replay, Totals
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common import internals, taps
+from layerboard.keras_common.capture import Capture, Captured
+from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 
 # The bare operation takes a fraction of the time that the variables' own methods do.

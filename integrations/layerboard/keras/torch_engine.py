@@ -8,11 +8,11 @@ import torch
 
 from layerboard.backends.torch.graph import AutogradGraph
 from layerboard.backends.torch.meter import Meter
-from layerboard.keras import taps
-from layerboard.keras.capture import Capture, Captured
-from layerboard.keras.engine import Arguments, Engine, Replay, Totals
-from layerboard.keras.internals import held_by, storage_of
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common import taps
+from layerboard.keras_common.capture import Capture, Captured
+from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
+from layerboard.keras_common.internals import held_by, storage_of
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 
 

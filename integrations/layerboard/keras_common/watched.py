@@ -4,9 +4,9 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from layerboard.keras.internals import Internals, is_from_keras
-from layerboard.keras.inventory import Inventory
-from layerboard.keras.optimizers import Optimizers
+from layerboard.keras_common.internals import Internals, is_from_keras
+from layerboard.keras_common.inventory import Inventory
+from layerboard.keras_common.optimizers import Optimizers
 from layerboard.model.flow import DataFlow
 from layerboard.session.session import Session
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from layerboard.keras import internals
-from layerboard.keras.inventory import dtype_name
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common import internals
+from layerboard.keras_common.inventory import dtype_name
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.setup import (
     ABSOLUTE,
     BINARY,

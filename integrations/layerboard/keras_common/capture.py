@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from layerboard.keras import taps
-from layerboard.keras.inventory import Entry, holds_numbers
-from layerboard.keras.optimizers import micro_batches_of, unwrapped
-from layerboard.keras.surroundings import Seen, Surroundings, dense_tensor
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common import taps
+from layerboard.keras_common.inventory import Entry, holds_numbers
+from layerboard.keras_common.optimizers import micro_batches_of, unwrapped
+from layerboard.keras_common.surroundings import Seen, Surroundings, dense_tensor
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model import flow
 from layerboard.model.layers import ParameterId
 from layerboard.model.tags import MOST_ACTIVATIONS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import MOST_SOURCES, DataFlow, Source, nearest
 from layerboard.model.layers import Call
 

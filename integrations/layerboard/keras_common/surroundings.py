@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from layerboard.keras import internals, taps
-from layerboard.keras.inventory import Entry, activation_of, holds_numbers
-from layerboard.keras.loss_functions import LossFunction, loss_function
-from layerboard.keras.modes import Modes
-from layerboard.keras.optimizers import unwrapped
-from layerboard.keras.watched import StepFacts, WatchedModel
+from layerboard.keras_common import internals, taps
+from layerboard.keras_common.inventory import Entry, activation_of, holds_numbers
+from layerboard.keras_common.loss_functions import LossFunction, loss_function
+from layerboard.keras_common.modes import Modes
+from layerboard.keras_common.optimizers import unwrapped
+from layerboard.keras_common.watched import StepFacts, WatchedModel
 from layerboard.model.flow import TensorGraph
 from layerboard.model.layers import activation_named
 from layerboard.notices import Guard

@@ -3,14 +3,14 @@
 from numbers import Real
 from typing import Any
 
-from layerboard.keras.batch_facts import add_batch
-from layerboard.keras.capture import Captured
-from layerboard.keras.declared_flow import declared_flow
-from layerboard.keras.engine import Engine
-from layerboard.keras.inventory import Entry, Weight
-from layerboard.keras.optimizers import unwrapped
-from layerboard.keras.surroundings import Seen
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.batch_facts import add_batch
+from layerboard.keras_common.capture import Captured
+from layerboard.keras_common.declared_flow import declared_flow
+from layerboard.keras_common.engine import Engine
+from layerboard.keras_common.inventory import Entry, Weight
+from layerboard.keras_common.optimizers import unwrapped
+from layerboard.keras_common.surroundings import Seen
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.layers import ROOT, ParameterId
 from layerboard.model.setup import Group
 from layerboard.session.sample import NormPart, SampleBuilder

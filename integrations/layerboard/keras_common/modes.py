@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from layerboard.keras.internals import inherited_training, is_from_keras
-from layerboard.keras.inventory import Entry, weights_of
+from layerboard.keras_common.internals import inherited_training, is_from_keras
+from layerboard.keras_common.inventory import Entry, weights_of
 
 _ON_PURPOSE = "on purpose"
 

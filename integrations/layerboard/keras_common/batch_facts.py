@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from layerboard.keras.engine import Engine
-from layerboard.keras.inventory import holds_numbers
-from layerboard.keras.surroundings import Seen, size_of_example
+from layerboard.keras_common.engine import Engine
+from layerboard.keras_common.inventory import holds_numbers
+from layerboard.keras_common.surroundings import Seen, size_of_example
 from layerboard.model.setup import BatchMixing
 from layerboard.session.sample import SampleBuilder
 

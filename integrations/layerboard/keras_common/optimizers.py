@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from layerboard.keras.internals import held_by
+from layerboard.keras_common.internals import held_by
 
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from layerboard.keras.internals import Internals, is_from_keras
+from layerboard.keras_common.internals import Internals, is_from_keras
 from layerboard.model.layers import (
     ROOT,
     Layer,

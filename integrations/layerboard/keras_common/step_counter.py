@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from layerboard.keras.engine import Engine
-from layerboard.keras.optimizers import micro_batches_of, unwrapped
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.engine import Engine
+from layerboard.keras_common.optimizers import micro_batches_of, unwrapped
+from layerboard.keras_common.watched import WatchedModel
 
 
 class StepCounter:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from layerboard.keras.capture import Captured, Padded
-from layerboard.keras.inventory import dtype_name
-from layerboard.keras.watched import WatchedModel
+from layerboard.keras_common.capture import Captured, Padded
+from layerboard.keras_common.inventory import dtype_name
+from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 from layerboard.session.ranks import Ranks
 from layerboard.session.sample import Meter
