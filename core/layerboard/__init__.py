@@ -8,10 +8,12 @@ from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING
 
+from layerboard.tapping import tap  # at once, since a compiler may be the first to ask for it
+
 # The adapters live under a second source root.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["Finding", "LayerboardWarning", "Run", "Writer", "read"]
+__all__ = ["Finding", "LayerboardWarning", "Run", "Writer", "read", "tap"]
 __version__ = "0.1.0"
 
 # Each name loads on first use, so a job that only writes never pays for the reader.

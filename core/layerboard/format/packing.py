@@ -60,6 +60,8 @@ def _fits(annotation: Any) -> Callable[[Any], bool]:
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin in (list, tuple):
         return lambda value: isinstance(value, origin) and all(map(_fits(parts[0]), value))
+    if origin is dict:
+        return lambda value: isinstance(value, dict) and all(map(_fits(parts[1]), value.values()))
     if origin is UnionType:
         return lambda value: any(_fits(part)(value) for part in parts)
     if annotation in (int, float):

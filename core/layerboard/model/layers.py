@@ -14,6 +14,8 @@ Shape = tuple[int | None, ...]
 ParameterId = tuple[str, str]
 # A layer's name, and the number of the output or call within one forward pass.
 OutputId = tuple[str, int]
+# A `ParameterId`, and the name of something that an optimizer keeps for that parameter.
+StateId = tuple[str, str, str]
 
 
 @dataclass(frozen=True)

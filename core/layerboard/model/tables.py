@@ -96,6 +96,8 @@ class Facts:
     initial: bool = False
     # Taken sooner than the schedule had it, because a rule suspected something.
     follow_up: bool = False
+    # For each mixture of experts, by its layer: the number of tokens that each expert was given.
+    expert_tokens: dict[str, list[int]] = field(default_factory=dict)
 
     # Around the layers, as far as the adapter can see.
 

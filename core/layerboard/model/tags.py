@@ -20,27 +20,40 @@ _RESERVED = frozenset(
 class Tags:
     def __init__(self) -> None:
         # The key of each tensor itself, from which those of its gradients and updates follow.
-        self._keys: dict[tuple[str, str | int], Key] = {}
+        self._keys: dict[tuple[str | int, ...], Key] = {}
         self._taken: set[str] = set()
 
-    def key(self, kind: str, layer: str, name: str | int) -> Key:
-        """The key of a parameter, by its own name, or of an activation, by its number."""
-        key = self._keys.get((layer, name)) or self._claim(layer, name)
+    def key(self, kind: str, layer: str, name: str | int, state: str = "") -> Key:
+        """The key of an activation, by its number, or of any other tensor, by its own name.
+
+        `state` names what an optimizer keeps for that parameter.
+        """
+        # A tap may have the name of any of its layer's other tensors.
+        identity = (layer, name, state, kind == "taps")
+        if (key := self._keys.get(identity)) is None:
+            key = self._keys[identity] = self._claim(layer, *self._names(kind, layer, name, state))
         return Key(key.tag + KINDS[kind].suffix, key.layer, key.tensor, kind)
 
-    def _claim(self, layer: str, name: str | int) -> Key:
-        if isinstance(name, int):
-            own = tensor = f"activations_{name}" if name else "activations"
+    def _names(self, kind: str, layer: str, name: str | int, state: str) -> tuple[str, str]:
+        """What follows the layer in the tag, and the name to fall back on if that is taken."""
+        if state:
+            own = f"{self.key('weights', layer, name).tensor}/{valid(state)}"
+        elif isinstance(name, int):
+            own = f"activations_{name}" if name else "activations"
+        elif kind == "taps":
+            own = valid(f"{name}_tap" if name in _RESERVED else name)
         else:
             own = valid(f"{name}_parameter" if name in _RESERVED else name)
-            tensor = _ROLES.get(name, own)
+            return _ROLES.get(name, own), own
+        return own, own
+
+    def _claim(self, layer: str, tensor: str, own: str) -> Key:
         shown, attempt = sys.intern(valid(layer)), 0
         while self._clashes(tag := f"{shown}/{tensor}"):
             tensor = f"{own}_{attempt}" if attempt else own
             attempt += 1
         self._taken.add(tag)
-        key = self._keys[layer, name] = Key(tag, shown, tensor, "")
-        return key
+        return Key(tag, shown, tensor, "")
 
     def _clashes(self, tag: str) -> bool:
         """Whether this tag, with or without a kind's suffix, belongs to another tensor."""

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from layerboard.diagnosis.finding import RULES, Finding
 from layerboard.diagnosis.ignoring import rule_of
 from layerboard.format.summaries import HParam, flatten_hparams
-from layerboard.model.kinds import DEFAULT_KINDS, KINDS
+from layerboard.model.kinds import CHOICES, DEFAULT_KINDS
 from layerboard.storage.files import checked_folder
 
 Pattern = str | type
@@ -108,6 +108,11 @@ def _some_of(choices: tuple[str, ...]) -> Callable[[str, Any], tuple[str, ...]]:
     return check
 
 
+def _kinds(name: str, value: Any) -> tuple[str, ...]:
+    chosen = _some_of((*CHOICES, "all"))(name, value)
+    return CHOICES if "all" in chosen else chosen
+
+
 def _rules(name: str, value: Any) -> tuple[str, ...]:
     entries = _several(value)
     _some_of(RULES)(name, map(rule_of, entries))
@@ -131,7 +136,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "every": _every,
     "include": _patterns,
     "exclude": _patterns,
-    "kinds": _some_of(tuple(KINDS)),
+    "kinds": _kinds,
     "hparams": lambda _, value: flatten_hparams(value),
     "layer_scalars": _switch,
     "replay": _switch,

@@ -5,14 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from layerboard.model.layers import OutputId, ParameterId
+from layerboard.model.kinds import ENTROPY, KINDS, LOGITS, SHARES
+from layerboard.model.layers import OutputId, ParameterId, StateId
+from layerboard.model.names import valid
 from layerboard.model.setup import DATA, Group
 from layerboard.model.tables import Facts, total_norm
 from layerboard.notices import Notices
 from layerboard.session.batches import LossCall, Rows, describe_input, describe_loss
-from layerboard.stats.reading import Reading, merge, stack
+from layerboard.stats import host
+from layerboard.stats.reading import Reading, merge, stack, without_infinities
+from layerboard.tensors import as_array, as_number
 
-TensorId = ParameterId | OutputId
+TensorId = ParameterId | OutputId | StateId
 
 # The squares of a norm beyond these leave float32's range.
 _FLOAT32_NORMS = (1e-18, 1e18)
@@ -75,6 +79,9 @@ class SampleBuilder:
         self._parts: dict[tuple[str, TensorId], list[Reading]] = {}
         self._kept: dict[ParameterId, Any] = {}
         self._norm_parts: list[NormPart] = []
+        # By layer, for each call: its number of queries, and each of its experts' tokens.
+        self._queries: dict[str, list[Any]] = {}
+        self._tokens: dict[str, list[Any]] = {}
 
     def wants(self, kind: str) -> bool:
         return kind in self.readings
@@ -92,7 +99,9 @@ class SampleBuilder:
     ) -> None:
         """Measure a tensor as it is now. None stands for a gradient that a parameter did not get.
 
-        Tensors of one output, as from micro-batches, are merged. Of a parameter, the last stands.
+        Tensors of one output or tap, as from micro-batches, are merged. Of a parameter, the last
+        stands. The key of an output's gradient is the output's, that of a tap is the layer and the
+        tap's name, and that of an optimizer's state is a `StateId`.
         """
         if tensor is None:
             self.disconnected.append((key[0], str(key[1])))
@@ -101,13 +110,29 @@ class SampleBuilder:
                 is_read = type(tensor) is Reading
                 reading = tensor if is_read else self._meter.measure(tensor, unit_axis)
             except Exception as error:
-                self._fail(key, error)
+                self._fail(key, error, kind)
                 return
             reading.replayed |= replayed
-            if key in readings and isinstance(key[1], int):
+            if key in readings and KINDS[kind].is_per_pass:
                 self._parts.setdefault((kind, key), [readings[key]]).append(reading)
             else:
                 readings[key] = reading
+
+    def add_attention(
+        self, layer: str, logits: Any, entropy: Any, queries: Any, replayed: bool = False
+    ) -> None:
+        """One call of an attention, as tensors or readings in which what is masked is infinite.
+
+        They may be of a sample of its `queries`, which counts those of all examples and heads.
+        """
+        self._queries.setdefault(layer, []).append(queries)
+        self.add("attention", (layer, LOGITS), logits, replayed=replayed)
+        self.add("attention", (layer, ENTROPY), entropy, replayed=replayed)
+
+    def add_experts(self, layer: str, tokens: Any, replayed: bool = False) -> None:
+        """One call of a mixture: a list or tensor with the number of tokens for each expert."""
+        if self.wants("experts"):
+            self._tokens.setdefault(layer, []).append((tokens, replayed))
 
     def before_update(
         self, weights: Iterable[tuple[ParameterId, Any, bool]], replayed: bool = False
@@ -182,9 +207,11 @@ class SampleBuilder:
             self.collect()
             for (kind, key), parts in self._parts.items():
                 self.readings[kind][key] = merge(parts)
+            self._settle_attention()
+            self._settle_experts()
             for readings in self.readings.values():
                 for key in [key for key, each in readings.items() if not each.row]:
-                    del readings[key]  # a shard that some rank could not measure
+                    del readings[key]  # all masked, or a shard that some rank could not measure
             self._settle_norm()
             overflowed = self.skips_overflow and not math.isfinite(self.facts.gradient_norm or 0)
             self.facts.skipped |= skipped or overflowed
@@ -196,6 +223,29 @@ class SampleBuilder:
         for key, tensor in named:
             self.add("data", key, tensor)
         return named
+
+    def _settle_attention(self) -> None:
+        readings = self.readings.get("attention", {})
+        for layer, queries in self._queries.items():
+            keys = [(layer, LOGITS), (layer, ENTROPY)]
+            if all(key in readings for key in keys):
+                total = sum(as_number(each, "queries") for each in queries)
+                ratio = total / readings[layer, ENTROPY]["count"]
+                for key in keys:
+                    replayed = readings[key].replayed
+                    readings[key] = reading = without_infinities(readings[key])
+                    reading.replayed = replayed
+                    if reading.row and ratio > 1:
+                        reading.sampled_from = round(reading["count"] * ratio)
+
+    def _settle_experts(self) -> None:
+        for layer, calls in self._tokens.items():
+            with self._notices.guard("count the tokens of a mixture's experts"):
+                tokens: Any = sum(as_array(each, "tokens").astype(int) for each, _ in calls)
+                if tokens.any():
+                    self.facts.expert_tokens[valid(layer)] = tokens.tolist()
+                    shares = host.measure(tokens / tokens.sum())
+                    self.add("experts", (layer, SHARES), shares, replayed=calls[0][1])
 
     def _settle_norm(self) -> None:
         parts = [part for part in self._norm_parts if any(each.row for each in part.readings)]
@@ -209,9 +259,11 @@ class SampleBuilder:
             self.facts.gradient_norm = norm
             self.facts.norm_before_clipping = all(each.before_clipping for each in parts or rows)
 
-    def _fail(self, key: TensorId, error: Exception) -> None:
-        layer, name = key
+    def _fail(self, key: TensorId, error: Exception, kind: str = "") -> None:
+        layer, name = key[0], key[1]
         what, which = ("a parameter", repr(name))
+        if kind in ("attention", "taps", "optimizer_state"):
+            what, which = f"a tensor of the kind {kind!r}", repr("/".join(map(str, key[1:])))
         if isinstance(name, int):
             what, which = ("an activation", "the output")
         remedy = f"It was {which} of {layer!r}, which exclude= can leave out."

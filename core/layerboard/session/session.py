@@ -17,6 +17,7 @@ from layerboard.diagnosis.finding import Finding
 from layerboard.format.graph import encode_graph
 from layerboard.format.stretches import Stretch
 from layerboard.format.summaries import flatten_hparams
+from layerboard.model.kinds import KINDS
 from layerboard.model.layers import Call, Layer
 from layerboard.model.names import valid
 from layerboard.model.tables import Model
@@ -125,7 +126,7 @@ class Session:
         return stored.all
 
     def wants(self, kind: str) -> bool:
-        return kind in self.options.kinds
+        return (KINDS[kind].goes_with or kind) in self.options.kinds
 
     # ---- The life of a run ----
 
@@ -266,7 +267,7 @@ class Session:
 
     def sample(self, step: int, meter: Meter | None = None, final: bool = False) -> SampleBuilder:
         """Begin a sample, of NumPy arrays by default. A `final` one has only the weights."""
-        kinds = [kind for kind in self.options.kinds if kind == "weights" or not final]
+        kinds = [kind for kind in KINDS if self.wants(kind) and (kind == "weights" or not final)]
         sample = SampleBuilder(step, kinds, meter or HostMeter(), self.notices, self._store)
         sample.is_scheduled = final or self.is_scheduled(step)
         sample.facts.final, sample.facts.initial = final, 0 < step == self._origin

@@ -167,6 +167,14 @@ def with_zeros(reading: Reading, zeros: int) -> Reading:
     return merge([reading, Reading(reading.dtype, row.tobytes())])
 
 
+def without_infinities(reading: Reading) -> Reading:
+    """The reading of a tensor in which an infinity marks a place that holds no value."""
+    row = np.frombuffer(reading.row, ROW).copy()
+    row["count"] -= row["inf"]
+    row["inf"] = 0
+    return Reading(reading.dtype, row.tobytes() if row["count"][0] else b"")
+
+
 def _merge_moments(rows: Array, whole: Array) -> None:
     share = finite_count(rows) / finite_count(whole)
     whole["min"], whole["max"] = rows["min"].min(), rows["max"].max()

@@ -185,7 +185,7 @@ class Sampler:
     def _report_missing_shards(self, sample: SampleBuilder) -> None:
         if self._engine.ranks.is_alone or not self._engine.ranks.is_first:
             return
-        for (layer, _), reading in sample.readings.get("weights", {}).items():
+        for (layer, *_), reading in sample.readings.get("weights", {}).items():
             if reading.sampled_from:
                 self._watched.notices.warn(
                     f"{layer} is sharded across processes. The statistics of such tensors are "

@@ -70,7 +70,7 @@ class Omissions:
         if not unseen or not sample.readings["activations"]:
             return []
         gradients = sample.readings.get("gradients", {})
-        trained = {layer for (layer, _), each in gradients.items() if each["norm"] > 0}
+        trained = {key[0] for key, each in gradients.items() if each["norm"] > 0}
         # A layer that only lends its weights to another, as a shared embedding does, lacks nothing.
         entries = self._inventory.entries.values()
         used = {key for each in entries if each.was_called for key in _weight_ids(each)}
