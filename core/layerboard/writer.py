@@ -16,6 +16,7 @@ from layerboard.model.names import text_of, utf8
 from layerboard.notices import Notices
 from layerboard.stats.reading import stack, stored_rows
 from layerboard.storage.files import checked_folder
+from layerboard.storage.off import Discard, is_switched_off
 from layerboard.storage.sink import Destination, open_sink
 
 
@@ -29,6 +30,7 @@ class Writer:
         logdir: The run's folder, which is made if need be, or a URL such as `s3://bucket/run`.
         start_step: Marks a resume: readers hide what earlier files hold from this step on.
         strict: Raise when a write fails, instead of warning.
+        enabled: With False, or with `LAYERBOARD=off`, nothing is written.
 
     Example:
         >>> with Writer("logs/run") as writer:
@@ -41,10 +43,12 @@ class Writer:
         *,
         start_step: int | None = None,
         strict: bool = False,
+        enabled: bool = True,
     ) -> None:
         folder, notices = checked_folder(logdir), Notices(strict)
         resume_at = None if start_step is None else tensors.as_step(start_step, "start_step")
-        self._write_to(open_sink(folder, resume_at, notices), notices)
+        is_on = enabled and not is_switched_off()
+        self._write_to(open_sink(folder, resume_at, notices) if is_on else Discard(folder), notices)
 
     def _write_to(self, destination: Destination, notices: Notices) -> None:
         self._sink, self._notices = destination, notices

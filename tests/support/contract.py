@@ -5,6 +5,7 @@ That subclass also takes a mixin from `scenarios` for each feature that its fram
 
 import re
 import shutil
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -286,6 +287,51 @@ class Contract(Adapter):
             self.watched(6, poisoned, every=1, on_finding=stop, strict=False)
         assert (caught.type, caught.value.args) == (StopError, ("non-finite",))
         assert list(layerboard.read("run").stats["hidden/activations"].steps) == [0, 1]
+
+    @pytest.mark.parametrize("switch", ["option", "environment"])
+    def test_switched_off_it_leaves_nothing_and_the_handle_answers(
+        self, switch, monkeypatch, capfd
+    ):
+        def attached(handle):
+            handle.sample()
+            handle.log(early=1)
+            handle.writer.add_text("note", "unwritten")
+            return handle
+
+        plain, threads = self.train(Problem(), 2), set(threading.enumerate())
+        monkeypatch.setattr(self, "attached", attached)
+        monkeypatch.setenv("LAYERBOARD", "off" if switch == "environment" else "on")
+        calls = []
+        outcome = self.watched(
+            2, enabled=switch == "environment", hparams={"a": 1}, on_metrics=calls.append
+        )
+        outcome.handle.flush()
+        assert_identical(plain.state, outcome.state)
+        assert (outcome.findings, calls, Path(outcome.logdir).name) == ([], [], "run")
+        assert not Path("run").exists()
+        assert not [t for t in set(threading.enumerate()) - threads if "layerboard" in t.name]
+        assert "layerboard:" not in capfd.readouterr().err
+
+    def test_on_metrics_gets_our_scalars_of_each_sample_and_the_count_of_findings(self):
+        calls, threads = {}, set()
+
+        def on_metrics(metrics, *, step):
+            calls[step] = metrics
+            threads.add(threading.current_thread())
+
+        with pytest.warns(LayerboardWarning, match="non-finite"):
+            run = self.run(3, problem=Problem(poisoned_step=2), every=1, on_metrics=on_metrics)
+        assert (list(calls), threads) == ([0, 1, 2], {threading.current_thread()})
+        assert [each["layerboard/findings"] for each in calls.values()] == [0, 0, 1]
+        for tag in ("layerboard/gradient_norm", "layerboard/update_ratio"):
+            assert calls[1][tag] == pytest.approx(run.scalars[tag].values[1])
+        assert "loss" not in calls[1]
+
+    def test_a_failure_in_on_metrics_is_one_warning(self):
+        with pytest.warns(LayerboardWarning, match="on_metrics.*ZeroDivisionError") as caught:
+            run = self.run(3, every=1, strict=False, on_metrics=lambda metrics, step: 1 / 0)
+        assert sum(each.category is LayerboardWarning for each in caught) == 1
+        assert list(run.stats["hidden/activations"].steps) == [0, 1, 2]
 
     def test_a_run_that_captures_no_step_says_so_and_has_its_final_weights(self):
         with pytest.warns(LayerboardWarning, match="no training step was captured"):

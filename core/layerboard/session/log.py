@@ -92,7 +92,8 @@ class RunLog:
         """Whether it follows the last table, as a step's sample does that step's final weights."""
         return (table.step, not table.facts.final) > self._position
 
-    def sample(self, table: Table, measured: Array) -> None:
+    def sample(self, table: Table, measured: Array) -> dict[str, float]:
+        """Returns the scalars that it has logged beside the table."""
         self._position = (table.step, not table.facts.final)
         tags: Sequence[str] = table.index.tags
         if self._final and self._final.step == table.step:
@@ -109,7 +110,8 @@ class RunLog:
             ]
 
         self._sink.put(encode, measured.nbytes + table.rows.nbytes)
-        self.scalars(table.step, self.scalars_of(table), once=True)
+        self.scalars(table.step, scalars := self.scalars_of(table), once=True)
+        return scalars
 
     def scalars_of(self, table: Table) -> dict[str, float]:
         facts, rows_of = table.facts, table.index.rows_of

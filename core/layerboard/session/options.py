@@ -4,14 +4,16 @@ import difflib
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 from layerboard.diagnosis.finding import RULES, Finding
 from layerboard.diagnosis.ignoring import rule_of
 from layerboard.format.summaries import HParam, flatten_hparams
 from layerboard.model.kinds import CHOICES, DEFAULT_KINDS
+from layerboard.session.tracker import adapted
 from layerboard.storage.files import checked_folder
+from layerboard.storage.off import is_switched_off
 
 Pattern = str | type
 
@@ -31,6 +33,8 @@ class Keywords(TypedDict, total=False):
     ignore: str | Iterable[str] | None
     on_finding: Callable[[Finding], object] | None
     trace_nan: bool
+    enabled: bool
+    on_metrics: Callable[..., object] | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Options:
     ignore: tuple[str, ...] = ()
     on_finding: Callable[[Finding], object] | None = None
     trace_nan: bool = False
+    enabled: bool = True
+    on_metrics: Callable[..., object] | None = None
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -62,7 +68,7 @@ class Options:
                 raise ValueError(
                     f"{name} is empty, so nothing would be logged. Leave it out for all."
                 )
-        return options
+        return replace(options, enabled=False) if is_switched_off() else options
 
 
 def _choices(given: object, choices: Iterable[str]) -> str:
@@ -131,6 +137,15 @@ def _callback(name: str, value: Any) -> Any:
     return value
 
 
+def _on_metrics(name: str, value: Any) -> Callable[..., object]:
+    if not callable(value):
+        raise TypeError(
+            f"{name} must be a function such as wandb.log, which is called as "
+            f"{name}(metrics, step=step), not {value!r}"
+        )
+    return adapted(value)
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logdir": lambda _, value: checked_folder(value),
     "every": _every,
@@ -144,4 +159,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "ignore": _rules,
     "on_finding": _callback,
     "trace_nan": _switch,
+    "enabled": _switch,
+    "on_metrics": _on_metrics,
 }

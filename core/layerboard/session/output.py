@@ -12,6 +12,7 @@ from layerboard.session.ranks import Ranks
 from layerboard.session.resuming import Choice, StoredRun
 from layerboard.storage import files, folders, stalls
 from layerboard.storage.live import stem_of
+from layerboard.storage.off import Discard
 from layerboard.storage.sink import Job, Sink, open_sink
 
 # For what a trainer logs outside a fit, in a folder that holds an earlier run.
@@ -25,7 +26,9 @@ class Output:
     Entries then wait for the start, or for a flush.
     """
 
-    def __init__(self, logdir: str | None, notices: Notices, ranks: Ranks | None) -> None:
+    def __init__(
+        self, logdir: str | None, notices: Notices, ranks: Ranks | None, enabled: bool = True
+    ) -> None:
         """`ranks` is None if they are not known until training starts."""
         self.ranks = ranks or Ranks()
         # Whether a trainer may resume the folder's run later on.
@@ -36,7 +39,7 @@ class Output:
         self._notices, self._knows_rank = notices, ranks is not None
         self._sink: Sink | None = None
         self._waiting: list[tuple[Job, int, str | None]] = []
-        self._is_muted = False
+        self._is_enabled, self._is_muted = enabled, False
         # The writers that had files when a copy of the session was made.
         self._known_writers: set[str] | None = None
         lifetime.at_exit(self._open_if_waiting)
@@ -48,7 +51,7 @@ class Output:
 
     @property
     def writes(self) -> bool:
-        return self.ranks.is_first and not self._is_muted
+        return self._is_enabled and self.ranks.is_first and not self._is_muted
 
     @property
     def is_open(self) -> bool:
@@ -86,7 +89,7 @@ class Output:
 
     def open(self) -> None:
         """Open a file outside training, in a place where it hides no earlier run's steps."""
-        if self._sink or not self.ranks.is_first:
+        if self._sink or not (self._is_enabled and self.ranks.is_first):
             return
         self._known_writers = None
         if self.run_folder:
@@ -142,7 +145,8 @@ class Output:
 
     def expect_copy(self) -> None:
         """A copy of the session may train in another process, and only its files will show it."""
-        self._known_writers = set(self._writers())
+        if self._is_enabled:
+            self._known_writers = set(self._writers())
 
     def follow_copy(self) -> bool:
         """Take over the run that a copy has written to since `expect_copy`, if there is one."""
@@ -188,21 +192,6 @@ class Output:
         waiting, self._waiting = self._waiting, []
         for entry in waiting:
             self._sink.put(*entry)
-
-
-class Discard:
-    """A destination that writes nothing."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-
-    def put(self, job: Job, size: int = 0, essential: str | None = None) -> None:
-        pass
-
-    def flush(self) -> None:
-        pass
-
-    close = flush
 
 
 def _as_it_is(destination: object) -> object:

@@ -16,6 +16,7 @@ from layerboard.session.nan_search import NanSearch
 from layerboard.session.options import Options
 from layerboard.session.output import Output
 from layerboard.session.signals import Signals
+from layerboard.session.tracker import Tracker
 from layerboard.tensors import Scalar
 from layerboard.writer import SessionWriter
 
@@ -30,6 +31,7 @@ class Recording:
         self.search = NanSearch(options.trace_nan)
         self.signals = Signals()
         self.findings = Findings(notices)
+        self.tracker = Tracker(options.on_metrics, notices)
         # Whether any step was sampled, and whether any had something to store.
         self.has_sampled = self.has_stored = False
         self._output, self._notices = destination, notices
@@ -91,6 +93,7 @@ class Recording:
             # The first is charted a step late, when it is known whether the user logs it too.
             self._has_own_loss, self._passed_on_at = True, now if self._has_own_loss else 0.0
         self._own_losses.append((step, now, value))
+        self.tracker.add_loss(step, value)
 
     def chart_own_losses(self) -> None:
         self._signal_own_losses()
@@ -121,9 +124,10 @@ class Recording:
         self.log.model(table.step, model)
         if graph:
             self.log.graph(table.step, graph)
-        self.log.sample(table, measured)
+        scalars = self.log.sample(table, measured)
         with self._notices.guard("diagnose a sampled step"):
             self.findings.judge(model, table, self.log, self._output.folder)
+        self.tracker.add_sample(table, scalars, self.findings.all)
 
     def _signal_own_losses(self) -> None:
         if points := self._own_losses[self._signalled :]:

@@ -3,6 +3,7 @@
 An adapter calls `start` once it knows the first step, and `describe` once it knows the layers. At
 each step that `is_due`, it fills and commits a `sample`. It calls `end_step` after each step and
 `finish` after the last, outside any guard: what the user's `on_finding` raises must stop the run.
+If the session is not `enabled`, the adapter attaches nothing; the session then opens no file.
 """
 
 import math
@@ -78,7 +79,7 @@ class Session:
         self.options = options
         self.notices = notices or Notices(options.strict)
         self.selection = Selection(options)
-        self.output = Output(options.logdir, self.notices, ranks)
+        self.output = Output(options.logdir, self.notices, ranks, options.enabled)
         # The step at which the user's values are logged by default: that of the latest update.
         self.step = 0
         # The lowest step from which training goes on without replacing what is stored.
@@ -98,6 +99,10 @@ class Session:
         self._first_step, self._latest_asked = origin, -1
         # Steps that all ranks sample, and whose `end_step` is still to come.
         self._shared_steps: set[int] = set()
+
+    @property
+    def enabled(self) -> bool:
+        return self.options.enabled
 
     @property
     def started(self) -> bool:
@@ -139,6 +144,8 @@ class Session:
         step that it has reached. Otherwise the origin begins a new run, and a later step resumes
         the stored run of this `identity`, replacing what followed that step.
         """
+        if not self.enabled:
+            return
         self._follow_copy()
         self.output.ranks = ranks or self.ranks
         identity = identity or RunIdentity()
@@ -233,6 +240,8 @@ class Session:
     def next_due(self, step: int) -> int:
         """The first step from `step` on that is planned. A sample may bring it forward."""
         if self._schedule is None:
+            if not self.enabled:
+                return sys.maxsize
             raise RuntimeError("the session has not started")
         if self.options.trace_nan and (self._recording.search.is_on or not self.ranks.is_alone):
             return step
@@ -302,6 +311,7 @@ class Session:
 
     def end_step(self, step: int) -> None:
         """Deliver new findings. If all ranks sampled the step, an exception stops them all."""
+        self._recording.tracker.deliver()
         if self._shared_steps and min(self._shared_steps) <= step:
             self._shared_steps = {each for each in self._shared_steps if each > step}
             if self.options.on_finding:
@@ -311,6 +321,7 @@ class Session:
 
     def deliver(self) -> None:
         """Call the user's `on_finding` with each new finding, on this rank alone."""
+        self._recording.tracker.deliver()
         if self.options.on_finding:
             self._recording.findings.deliver(self.options.on_finding, self.flush)
 

@@ -6,9 +6,9 @@ from layerboard.format import summaries
 from layerboard.format.messages import Event
 from layerboard.model.layers import Call, Layer
 from layerboard.session.log import RunLog
-from layerboard.session.output import Discard
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import Session
+from layerboard.storage.off import Discard
 from layerboard.storage.sink import Job
 from layerboard.tensors import Scalar
 from layerboard.writer import SessionWriter, Writer
@@ -46,10 +46,11 @@ class Summarizer(Session):
         return b"".join(collected.parts)
 
     def _refuse(self) -> None:
-        self.notices.warn(
-            "log() and writer need a logdir, and what they are given is left out. Pass one, or "
-            "write the values with your own FileWriter."
-        )
+        if self.enabled:
+            self.notices.warn(
+                "log() and writer need a logdir, and what they are given is left out. Pass one, "
+                "or write the values with your own FileWriter."
+            )
 
 
 class _Collected(Discard):

@@ -70,7 +70,8 @@ class Board(Keras2Callback, Callback, Handle):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._detach()
-        self._stage = "training"
+        if self._session.enabled:
+            self._stage = "training"
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         # Not sooner: `BackupAndRestore` sets the counter in its own `on_train_begin`.
@@ -103,7 +104,7 @@ class Board(Keras2Callback, Callback, Handle):  # type: ignore[misc]
         self.on_test_begin()
 
     def _warn_if_unused(self, why: str) -> None:
-        if not self._session.started:
+        if self._session.enabled and not self._session.started:
             self._session.notices.warn(f"nothing was logged. {why}")
 
     def _attach(self) -> None:

@@ -106,7 +106,7 @@ class BoardLogger(pl.loggers.Logger, Handle):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         session = self._session
-        if not session.ranks.is_first:
+        if not (session.enabled and session.ranks.is_first):
             return
         session.open()
         at = as_step(step or 0, "step") + self._run.offset
@@ -151,6 +151,8 @@ class BoardLogger(pl.loggers.Logger, Handle):
             return
         pass_as_stock_logger(BoardLogger)
         self._has_trainer = self._session.output.expects_training = True
+        if not self._session.enabled:
+            return
         self._run.expect(trainer.lightning_module, is_fit=trainer.state.fn == "fit")
         ours = (each for each in trainer.callbacks if isinstance(each, LayerCallback))
         if not any(each.logger is self for each in ours):

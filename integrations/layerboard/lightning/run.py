@@ -56,7 +56,7 @@ class LoggerRun:
 
     def write_hparams(self) -> None:
         """Late and all together, since TensorBoard shows only a run's first set."""
-        if not self.has_new_hparams or not self.session.ranks.is_first:
+        if not (self.has_new_hparams and self.session.enabled and self.session.ranks.is_first):
             return
         session, self.has_new_hparams = self.session, False
         session.open()

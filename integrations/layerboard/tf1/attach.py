@@ -11,6 +11,7 @@ from layerboard.diagnosis.finding import RULES
 from layerboard.session.options import Keywords, Options
 from layerboard.tf1 import gradients, internals, replicas
 from layerboard.tf1.gradients import Pairs
+from layerboard.tf1.monitor import state_of
 from layerboard.tf1.on_demand import OnDemandMonitor
 from layerboard.tf1.scheduled import ScheduledMonitor
 from layerboard.tf1.subgraph import ancestors, op_of
@@ -68,13 +69,23 @@ class _Attachment:
         self._losses, self._pairs = losses, pairs
         graph = losses[0].graph
         self._scheduled = scheduled = ScheduledMonitor(graph, options) if options.logdir else None
-        if scheduled:
+        if scheduled and options.enabled:
             scheduled.cause = _NO_TRAIN_OP
             # Only the run that is written is diagnosed.
-            options = replace(options, logdir=None, ignore=RULES, trace_nan=False, on_finding=None)
+            options = replace(
+                options,
+                logdir=None,
+                ignore=RULES,
+                trace_nan=False,
+                on_finding=None,
+                on_metrics=None,
+            )
         self._on_demand = OnDemandMonitor(graph, options, scheduled.notices if scheduled else None)
         self._notices = self._on_demand.notices
         self._watcher = Watcher(scheduled or self._on_demand)
+        if not options.enabled:
+            self.summary, state_of(graph).idle_watcher = self._on_demand.summary, self._watcher
+            return
         self._variables = [variable for _, variable in pairs] if pairs else tf.trainable_variables()
         self._before_update: list[tf.Operation] = []
         # The one whose steps are written to the run.

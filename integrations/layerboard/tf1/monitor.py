@@ -24,6 +24,8 @@ class GraphState:
 
     # The `Watcher` of each op that `watcher_of` takes, by the op's name.
     watchers: dict[str, Any] = field(default_factory=dict)
+    # That of a call that was switched off, which hears of no train op.
+    idle_watcher: Any = None
     logdirs: set[str] = field(default_factory=set)
     # Summaries that belong to one train op, which no other must write.
     claimed_summaries: set[str] = field(default_factory=set)
@@ -58,6 +60,8 @@ class Monitor:
         self, training: TrainingStep, classic: Sequence[tf.Tensor] = ()
     ) -> list[tf.Operation]:
         """Build the ops that the update must wait for. `classic` are the train op's summaries."""
+        if not self.run.enabled:
+            return []
         self._state.claimed_summaries.update(each.name for each in classic)
         with self.notices.guard("add the layers' summaries to the graph"):
             if place := _unreachable_place(self._graph):

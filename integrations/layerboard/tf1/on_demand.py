@@ -36,6 +36,10 @@ class OnDemandMonitor(Monitor):
         self._racing_update = _RunFlag()
         # Set if updates that should wait cannot be made to. A run that has one gets no summary.
         self.is_unordered = False
+        if not options.enabled:  # `merge_all()` of no summaries is None, which cannot be fetched
+            with graph.as_default(), tf.control_dependencies(None):
+                self.summary = tf.constant(b"", name=SUMMARY_NAME)
+            graph.add_to_collection(tf.GraphKeys.SUMMARIES, self.summary)
 
     def finish(self, session: tf.Session | None, interrupted: bool) -> None:
         if not interrupted:

@@ -56,7 +56,10 @@ class ScheduledMonitor(Monitor):
         self, training: TrainingStep, classic: Sequence[tf.Tensor] = ()
     ) -> list[tf.Operation]:
         ops = super().before(training, classic)
-        self.cause = "The train op has not been run." if ops else "The earlier warning says why."
+        if self.run.enabled:
+            self.cause = (
+                "The train op has not been run." if ops else "The earlier warning says why."
+            )
         return ops
 
     def _build(self, training: TrainingStep, classic: Sequence[tf.Tensor]) -> tf.Operation:

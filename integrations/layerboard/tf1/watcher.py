@@ -54,7 +54,8 @@ def watcher_of(op: tf.Tensor | tf.Operation) -> Watcher:
     """
     first = replicas.copies(op)[0]
     if isinstance(first, tf.Operation) or tf.is_symbolic_tensor(first):
-        watcher: Watcher | None = state_of(first.graph).watchers.get(op_of(first).name)
+        state = state_of(first.graph)
+        watcher: Watcher | None = state.watchers.get(op_of(first).name, state.idle_watcher)
         if watcher:
             return watcher
     raise ValueError(

@@ -69,15 +69,18 @@ class Watcher(ClosableHandle):
     def __init__(
         self, networks: dict[str, nn.Module], leader: Optimizer | None, start: int, options: Options
     ) -> None:
-        for earlier in list(_open_watchers):
-            earlier._end_if_watching(networks)  # noqa: SLF001 - of this very class
-        callback = CallbackOwner(options.on_finding)
+        callback = CallbackOwner(options)
         self._callback = weakref.ref(callback)
         self._session = session = Session(callback.weakly_held_in(options), "torch")
+        self._loop: Loop | None = None
+        if not session.enabled:
+            return
+        for earlier in list(_open_watchers):
+            earlier._end_if_watching(networks)  # noqa: SLF001 - of this very class
         sampler = Sampler(networks, session, current_rank())
         self._inventory, self._observer = sampler.inventory, sampler.observer
         session.start(start, sampler.ranks, sampler.identity())
-        self._loop: Loop | None = Loop(session, sampler, start, leader)
+        self._loop = Loop(session, sampler, start, leader)
         self._thread = threading.current_thread()
         self._is_several = len(networks) > 1
         self._finalizers: list[Any] = []
@@ -131,7 +134,7 @@ class Watcher(ClosableHandle):
         for finalizer in self._finalizers:
             finalizer.atexit = False
         # The user's function may refer to the model, and must not be held from outside it.
-        if (callback := self._callback()) and callback.function:
+        if (callback := self._callback()) and callback.functions:
             for network in networks.values():
                 vars(network)[_CALLBACK_ATTRIBUTE] = callback
 

@@ -47,7 +47,7 @@ class BoardCallback(TrainerCallback, Handle):  # type: ignore[misc]
     def __init__(self, logdir: Any = None, /, **options: "Unpack[Keywords]") -> None:
         self._given: dict[str, Any] = {"logdir": logdir, **options}
         self._options = Options.parse(self._given)
-        self._on_finding = CallbackOwner(self._options.on_finding)
+        self._callbacks = CallbackOwner(self._options)
         self._current: Session | None = None
         self._steps: CountedSteps | None = None
         self._finalizers: list[Any] = []
@@ -59,6 +59,8 @@ class BoardCallback(TrainerCallback, Handle):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()
         session, model = self._session_for(args), kwargs["model"]
+        if not session.enabled:
+            return
         arguments, own = args.to_dict(), {**(state.trial_params or {}), **self._options.hparams}
         identifying = {k: v for k, v in arguments.items() if _OF_THE_EXPERIMENT.fullmatch(k)} | own
         if self._options.logdir:  # which several jobs may share
@@ -87,6 +89,8 @@ class BoardCallback(TrainerCallback, Handle):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         session, step = self._session_for(args), state.global_step
+        if not session.enabled:
+            return
         tagged: Mapping[str, Any] = rewrite_logs(kwargs["logs"])
         if self._steps is None:
             session.expect(_inside_peft(kwargs["model"]))
@@ -122,7 +126,7 @@ class BoardCallback(TrainerCallback, Handle):  # type: ignore[misc]
                 )
             self._end()
             options = replace(
-                self._on_finding.weakly_held_in(self._options), logdir=folder, hparams={}
+                self._callbacks.weakly_held_in(self._options), logdir=folder, hparams={}
             )
             ranks = TorchRanks("transformers", args.process_index if args else current_rank())
             self._current = Session(options, "transformers", ranks, origin=1)
