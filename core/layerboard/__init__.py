@@ -13,7 +13,7 @@ from layerboard.tapping import tap  # at once, since a compiler may be the first
 # The adapters live under a second source root.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["Finding", "LayerboardWarning", "Run", "Writer", "read", "tap"]
+__all__ = ["Finding", "LayerboardWarning", "Run", "Writer", "dataframe", "read", "read_runs", "tap"]
 __version__ = "0.1.0"
 
 # Each name loads on first use, so a job that only writes never pays for the reader.
@@ -22,7 +22,9 @@ _HOMES = {
     "LayerboardWarning": "notices",
     "Run": "run",
     "Writer": "writer",
+    "dataframe": "run",
     "read": "run",
+    "read_runs": "run",
 }
 # Loading an adapter loads its framework, so these are only pointed to.
 _IN_ADAPTERS = {
@@ -39,7 +41,7 @@ _IN_ADAPTERS = {
 if TYPE_CHECKING:
     from layerboard.diagnosis.finding import Finding
     from layerboard.notices import LayerboardWarning
-    from layerboard.run import Run, read
+    from layerboard.run import Run, dataframe, read, read_runs
     from layerboard.writer import Writer
 else:
 

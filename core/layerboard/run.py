@@ -1,18 +1,23 @@
-"""`read` and its `Run`: a run's data as NumPy arrays, with no TensorFlow or TensorBoard."""
+"""`read`, `read_runs` and `dataframe`: runs' data, with no TensorFlow or TensorBoard."""
 
 import os
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from layerboard.diagnosis.finding import Finding
 from layerboard.format.summaries import HParam
 from layerboard.model.layers import Layer
 from layerboard.model.tables import Table
-from layerboard.notices import warn
+from layerboard.notices import needs, warn
 from layerboard.reading import series
 from layerboard.reading.findings import findings_of
 from layerboard.reading.history import History
-from layerboard.reading.runs import only_run
+from layerboard.reading.rows import COLUMNS, HPARAMS_PREFIX, Row, rows_of
+from layerboard.reading.runs import find_runs, only_run
 from layerboard.reading.series import Histograms, Scalars, Statistics
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,12 +67,49 @@ def read(path: "str | os.PathLike[str]") -> Run:
         FileNotFoundError: `path` does not exist, or holds no events.
         ValueError: `path` holds several runs.
     """
-    history = History(only_run(path))
+    return _to_run(_history(only_run(path)))
+
+
+def read_runs(path: "str | os.PathLike[str]") -> list[Run]:
+    """Read every run at or under `path`, as `read` does one. `run_2` comes before `run_10`.
+
+    Example:
+        >>> best = min(read_runs("logs"), key=lambda run: run.scalars["loss"].values[-1])
+    """
+    return [_to_run(_history(each)) for each in find_runs(path)]
+
+
+def dataframe(path: "str | os.PathLike[str]", data: str = "scalars") -> "pandas.DataFrame":
+    """The `"scalars"` or `"statistics"` of every run at or under `path`, one row a tag and step.
+
+    The columns are those of `layerboard export`, and `hparams/<name>` for every hyperparameter.
+
+    Example:
+        >>> dataframe("logs").query("tag == 'loss'").groupby("hparams/lr")["value"].min()
+    """
+    if data not in COLUMNS:
+        raise ValueError(f"data must be {' or '.join(map(repr, COLUMNS))}, not {data!r}")
+    with needs("pandas", "pandas"):
+        import pandas
+
+    rows: list[Row] = []
+    hparams = {}
+    for each in find_runs(path):
+        history = _history(each, with_histograms=False)
+        rows += rows_of(history, data)
+        hparams[each] = history.hparams
+    of_runs = pandas.DataFrame(list(hparams.values()), index=list(hparams)).sort_index(axis=1)
+    frame = pandas.DataFrame(rows, columns=COLUMNS[data])
+    return frame.join(of_runs.add_prefix(HPARAMS_PREFIX), on="run")
+
+
+def _history(path: str, with_histograms: bool = True) -> History:
+    history = History(path, with_histograms)
     history.update()
     if warnings := history.warnings:
         more = len(warnings) - 1
         warn(warnings[0] + (f" (and {more} more: see .skipped)" if more else ""))
-    return _to_run(history)
+    return history
 
 
 def _to_run(history: History) -> Run:

@@ -4,7 +4,7 @@ import argparse
 import errno
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from layerboard.cli.verdict import CLEAN, NO_STATISTICS, SICK, UNREADABLE, Verdict
@@ -42,8 +42,14 @@ def run(arguments: argparse.Namespace) -> int:
     from layerboard.cli.output import as_json
     from layerboard.cli.printing import print_verdicts
     from layerboard.cli.reading import Runs
+    from layerboard.reading.hparams import differing
 
     verdicts = [_verdict(history, arguments.ignore) for history in Runs(arguments.path)]
+    names = differing([each.hparams for each in verdicts])
+    verdicts = [
+        replace(each, hparams={name: each.hparams[name] for name in names if name in each.hparams})
+        for each in verdicts
+    ]
     try:
         if arguments.json:
             print(json.dumps(as_json({"runs": [asdict(each) for each in verdicts]}), indent=2))
@@ -80,9 +86,16 @@ def _verdict(history: "History", ignore: list[str]) -> Verdict:
     else:
         status = UNREADABLE if _has_lost_statistics(history) else NO_STATISTICS
     layers, last_step = len(history.model.layers), max(steps, default=None)
-    skipped = failures + history.skipped
+    remarks = failures + history.skipped, history.notes
     return Verdict(
-        history.path, status, layers, len(steps), last_step, findings or [], skipped, history.notes
+        history.path,
+        status,
+        layers,
+        len(steps),
+        last_step,
+        findings or [],
+        *remarks,
+        history.hparams,
     )
 
 

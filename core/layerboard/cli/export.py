@@ -2,29 +2,21 @@
 
 import argparse
 import csv
-import itertools
 import json
+import pickle
 import re
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TextIO
 
 from layerboard.notices import one_line, say
 
 if TYPE_CHECKING:
-    from layerboard.reading.history import History
+    from layerboard.reading.rows import Row
 
-Row = tuple[Any, ...]
-
-_MEASURES = (
-    *("count", "min", "max", "mean", "std", "norm", "zeros", "nan", "inf"),
-    *("units", "silent_units", "distinct_units", "replayed", "sampled"),
-)
-_COLUMNS = {
-    "scalars": ("run", "tag", "step", "wall_time", "value"),
-    "statistics": ("run", "tag", "layer", "kind", "dtype", "step", *_MEASURES),
-}
+_DATA = ("scalars", "statistics")
+_MOST_BYTES_IN_MEMORY = 32 << 20
 # What a spreadsheet would run as a formula, or turn into another number or a date (1.10, 1/2, 007).
 _NOT_LEFT_AS_TEXT = re.compile(r"\s*[=+\-@]|(?!(0|[1-9]\d{0,14})$)\.?\d[\d.,:/eE+\- ]*$")
 
@@ -37,7 +29,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("path", metavar="PATH", help="a run, or a folder or URL with runs under it")
     parser.add_argument(
-        "--data", choices=list(_COLUMNS), default="scalars", help="what to write (default: scalars)"
+        "--data", choices=_DATA, default="scalars", help="what to write (default: scalars)"
     )
     parser.add_argument(
         "--format",
@@ -59,55 +51,50 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from layerboard.cli.output import checked_output, opened
     from layerboard.cli.reading import Runs
+    from layerboard.reading.hparams import differing
+    from layerboard.reading.rows import COLUMNS, HPARAMS_PREFIX, rows_of
+
+    def is_wanted(tag: str) -> bool:
+        patterns = arguments.tag
+        return not patterns or any(tag == each or fnmatchcase(tag, each) for each in patterns)
 
     output = checked_output(arguments.output)
-    runs = Runs(arguments.path, show_progress=bool(output) or not sys.stdout.isatty())
-    rows = (row for history in runs for row in _rows(history, arguments.data, arguments.tag))
-    # The file is opened only now, so that a mistake leaves an earlier export as it is.
-    if (first := next(rows, None)) is None:
-        matching = f" that match {' or '.join(arguments.tag)}" if arguments.tag else ""
-        raise ValueError(
-            f"{arguments.path} holds no {arguments.data}{matching}. --data chooses between "
-            f"{' and '.join(_COLUMNS)}."
-        )
     is_json = (output or "").lower().endswith((".jsonl", ".ndjson", ".json"))
     write = _write_jsonl if (arguments.format or (is_json and "jsonl")) == "jsonl" else _write_csv
-    with opened(output) as file:
-        write(file, _COLUMNS[arguments.data], itertools.chain([first], rows))
+    # The columns are known only after the last run, so the rows wait in a temporary file.
+    with tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as waiting:
+        hparams = []
+        for history in Runs(arguments.path):
+            for note in history.warnings:
+                say(note)
+            if rows := list(rows_of(history, arguments.data, is_wanted)):
+                hparams.append(history.hparams)
+                pickle.dump(rows, waiting)
+        if not hparams:
+            matching = f" that match {' or '.join(arguments.tag)}" if arguments.tag else ""
+            raise ValueError(
+                f"{arguments.path} holds no {arguments.data}{matching}. --data chooses between "
+                f"{' and '.join(_DATA)}."
+            )
+        waiting.seek(0)
+        names = differing(hparams)
+        columns = [*COLUMNS[arguments.data], *(HPARAMS_PREFIX + name for name in names)]
+        ends = (tuple(map(each.get, names)) for each in hparams)
+        # The file is opened only now, so that a mistake leaves an earlier export as it is.
+        with opened(output) as file:
+            write(file, columns, (row + end for end in ends for row in pickle.load(waiting)))
     return 0
 
 
-def _rows(history: "History", data: str, patterns: Sequence[str] | None) -> Iterator[Row]:
-    from layerboard.reading.series import statistics_by_tag
-
-    def is_wanted(tag: str) -> bool:
-        return not patterns or any(tag == each or fnmatchcase(tag, each) for each in patterns)
-
-    for note in history.warnings:
-        say(note)
-    if data == "scalars":
-        for tag in filter(is_wanted, history.scalars):
-            for point in history.scalars[tag]:
-                yield history.path, tag, point.step, point.wall_time, float(point.value)
-        return
-    statistics = statistics_by_tag([*history.samples, *history.lone_rows])
-    for tag in filter(is_wanted, statistics):
-        series = statistics[tag]
-        names = history.path, tag, series.layer, series.kind, series.dtype
-        columns = (getattr(series, each).tolist() for each in ("steps", *_MEASURES))
-        for numbers in zip(*columns, strict=True):
-            yield *names, *numbers
-
-
-def _write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:
+def _write_csv(file: TextIO, columns: Sequence[str], rows: "Iterable[Row]") -> None:
     writer = csv.writer(file)
-    writer.writerow(columns)
+    writer.writerow(map(_as_cell, columns))
     writer.writerows(
         [_as_cell(each) if isinstance(each, str) else each for each in r] for r in rows
     )
 
 
-def _write_jsonl(file: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:
+def _write_jsonl(file: TextIO, columns: Sequence[str], rows: "Iterable[Row]") -> None:
     from layerboard.cli.output import as_json
 
     for row in rows:

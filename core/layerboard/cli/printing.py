@@ -11,6 +11,7 @@ from rich.text import Text
 
 from layerboard.cli.verdict import CLEAN, NO_STATISTICS, SICK, UNREADABLE, Verdict
 from layerboard.diagnosis.finding import Finding
+from layerboard.reading.hparams import as_text
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 _SUMMARIES = {
@@ -19,7 +20,7 @@ _SUMMARIES = {
     NO_STATISTICS: "with no layer statistics",
     UNREADABLE: "unreadable",
 }
-_MOST_REMARKS = 3
+_MOST_REMARKS, _MOST_HPARAMS = 3, 12
 
 
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
@@ -33,6 +34,8 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
 def _describe(verdicts: Sequence[Verdict], console: Console) -> None:
     for verdict in verdicts:
         console.print(_headline(verdict), soft_wrap=True)
+        if verdict.hparams:
+            console.print(_text(f"  {_hparams(verdict)}", "cyan"), soft_wrap=True)
         remarks = verdict.skipped + verdict.notes
         for note in remarks[:_MOST_REMARKS]:
             console.print(_text(f"  {note}", "dim"), soft_wrap=True)
@@ -62,6 +65,12 @@ def _headline(verdict: Verdict) -> Text:
     seen = f"{_counted(verdict.layers, 'layer')}, {_counted(verdict.samples, 'sample')}"
     reach = "" if verdict.last_step is None else f" up to step {verdict.last_step:,}"
     return line.append(f" ({seen}{reach})", "not bold dim")
+
+
+def _hparams(verdict: Verdict) -> str:
+    shown = [f"{name}={as_text(value)}" for name, value in verdict.hparams.items()]
+    more = len(shown) - _MOST_HPARAMS
+    return ", ".join(shown[:_MOST_HPARAMS]) + f" and {more:,} more: see --json" * (more > 0)
 
 
 def _table(findings: Sequence[Finding]) -> Table:

@@ -21,3 +21,5 @@ class Verdict:
     skipped: list[str]
     # What is ordinary but worth knowing, such as a resume that replaces steps.
     notes: list[str]
+    # Those of its hyperparameters that differ between the runs checked.
+    hparams: dict[str, bool | float | str]
