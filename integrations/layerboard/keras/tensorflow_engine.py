@@ -3,44 +3,31 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from layerboard.backends.tensorflow.data import BatchRelay
 from layerboard.backends.tensorflow.graph import OperationGraph
 from layerboard.backends.tensorflow.internals import unconverted, with_autograph
-from layerboard.backends.tensorflow.meter import Meter, sliceable, to_numpy
-from layerboard.backends.tensorflow.ranks import StrategyRanks
-from layerboard.backends.tensorflow.replay import Saver, has_side_effects, only_read_by
-from layerboard.keras_common import internals, taps
+from layerboard.backends.tensorflow.replay import Saver, has_side_effects
+from layerboard.keras_common import internals
 from layerboard.keras_common.capture import Capture, Captured
-from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
+from layerboard.keras_common.engine import Arguments, Replay, Totals
+from layerboard.keras_common.tensorflow_base import TensorFlowBase, muting, read_variable
 from layerboard.keras_common.watched import WatchedModel
-from layerboard.model.flow import TensorGraph
-
-# The bare operation takes a fraction of the time that the variables' own methods do.
-_read = tf.raw_ops.ReadVariableOp
-_print, _record_if = tf.print, tf.summary.record_if
 
 
-class TensorFlowEngine(Engine):
+class TensorFlowEngine(TensorFlowBase):
     end_of_data = (StopIteration, tf.errors.OutOfRangeError)
     graph_errors = (tf.errors.OpError,)
 
     def __init__(self, watched: WatchedModel) -> None:
-        super().__init__(watched)
-        self.meter = Meter()
-        self._strategy = self._model.distribute_strategy
-        if isinstance(self._strategy, tf.distribute.ParameterServerStrategy):
-            raise NotImplementedError("under ParameterServerStrategy, steps run in other processes")
+        super().__init__(watched, watched.model.distribute_strategy)
         self._replicas = self._strategy.num_replicas_in_sync
         self._compiled = not (self._model.run_eagerly or tf.config.functions_run_eagerly())
         # Each replica has a thread of its own, which only a replay can tap.
         self.eager = not self._compiled and self._replicas == 1
-        self.ranks = StrategyRanks(self._strategy)
         self._replay_steps: dict[tuple[bool, bool], Any] = {}
         # For each trace of a replay step: the function to run, and what undoes it.
         self._prepared: dict[Any, tuple[Any, Saver]] = {}
@@ -51,10 +38,6 @@ class TensorFlowEngine(Engine):
     def steps_per_execution(self) -> int:
         # Keras 2 has it in a variable, which it lowers for the end of an epoch.
         return 1 if self._single else int(self.number(self._model.steps_per_execution))
-
-    def untraced(self) -> AbstractContextManager[object]:
-        scope: AbstractContextManager[object] = tf.init_scope()
-        return scope
 
     def take(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
         (iterator,) = arguments
@@ -78,9 +61,6 @@ class TensorFlowEngine(Engine):
             )
         watched.inventory.scan()
 
-    def graph(self) -> TensorGraph:
-        return OperationGraph()
-
     @contextlib.contextmanager
     def replaying(self, runs_optimizer: bool) -> Iterator[Replay]:
         runs_optimizer = runs_optimizer or not self._watched.has_stock_step
@@ -98,39 +78,14 @@ class TensorFlowEngine(Engine):
         with contextlib.ExitStack() as undo:
             yield replay
 
-    def value(self, variable: Any) -> Any:
-        if (plain := self._plain(variable)) is None:
-            return tf.convert_to_tensor(variable)
-        return _read(resource=plain.handle, dtype=plain.dtype)
-
-    def readable(self, value: Any) -> Any:
-        if isinstance(value, tf.distribute.DistributedValues):
-            value = self._strategy.experimental_local_results(value)[0]
-        if not isinstance(value, tf.Tensor) or not (value.dtype.is_numeric or value.dtype.is_bool):
-            return value if isinstance(value, np.ndarray) else None
-        return sliceable(value)
-
     def totals_reader(self, variables: Sequence[Any]) -> Callable[[], Totals]:
         plain = [self._plain(each) for each in variables]
         if any(each is None for each in plain):
             return lambda: [self.number(each) for each in variables].copy
         handles = [(each.handle, each.dtype) for each in plain]
-        return lambda: [float(_read(resource=each, dtype=dtype)) for each, dtype in handles].copy
-
-    @staticmethod
-    def number(value: Any) -> float:
-        return float(tf.convert_to_tensor(value).numpy())
-
-    def _selected(self, tensor: Any, mask: Any) -> Any:
-        return (
-            tensor[to_numpy(mask)] if type(tensor) is np.ndarray else tf.boolean_mask(tensor, mask)
+        return lambda: (
+            [float(read_variable(resource=each, dtype=dtype)) for each, dtype in handles].copy
         )
-
-    def _plain(self, variable: Any) -> Any:
-        """TensorFlow's own variable, if the bare operation can read it."""
-        stored = variable if self._watched.is_keras_2 else variable.value
-        is_distributed = isinstance(stored, tf.distribute.DistributedValues)
-        return None if is_distributed or not hasattr(stored, "handle") else stored
 
     def _prepare(self, batch: Any, runs_optimizer: bool) -> tuple[Any, Saver]:
         """The function that replays this batch, and the saver of all that it may write."""
@@ -174,18 +129,11 @@ class TensorFlowEngine(Engine):
         def on_replica(data: Any) -> dict[Any, Any]:
             capture = Capture(watched, OperationGraph(), runs_optimizer=runs_optimizer)
             captures.append(capture)
-            with capture.tapping(), _muted(muted):
+            with capture.tapping(), muting(muted):
                 step(data)
             return capture.captured.gradients
 
-        with contextlib.ExitStack() as stack:
-            if watched.is_keras_2:
-                layers = watched.inventory.layers
-                stack.enter_context(internals.keeping_seeds_of_keras_2(watched.library, layers))
-                # `backend.random_normal` and its like draw a seed from NumPy as they are traced.
-                # Putting its state back would repeat what a data loader has drawn meanwhile.
-                spare = np.random.RandomState(0)
-                stack.enter_context(taps.replaced(np.random, "randint", spare.randint))
+        with self.keeping_seeds():
             gradients = strategy.run(on_replica, args=(batch,))
         watched.flow = captures[0].flow()
         outputs = [each.captured.activations for each in captures]
@@ -200,48 +148,7 @@ class TensorFlowEngine(Engine):
 
     def _saver_for(self, function: Any, runs_optimizer: bool) -> Saver:
         optimizers = self._watched.optimizers.all if runs_optimizer else ()
-        owners = [self._model, *self._model.metrics, *optimizers]
-        held = [each for owner in owners for each in _variables_of(owner)]
-        if self._watched.is_keras_2:  # which lists a vocabulary among them
-            held = [each for each in held if isinstance(each, tf.Variable)]
-        else:
-            held = [each.value for each in held]
-        # A function's own list has those that nothing holds, such as a global generator's.
-        known = [*held, *getattr(function, "variables", ())]
-        parts = (y for x in known for y in self._strategy.experimental_local_results(x))
-        untouched = only_read_by(function) if self._compiled else set()
-        return Saver(
-            {id(each): each for each in parts if id(each.handle) not in untouched}.values()
-        )
-
-
-@contextlib.contextmanager
-def _muted(in_graphs_too: bool) -> Iterator[None]:
-    """A context in which `tf.summary` and `tf.print` do nothing in eager code, or in any."""
-    if not (in_graphs_too or tf.executing_eagerly()):
-        yield
-        return
-
-    def is_muted() -> bool:
-        return bool(in_graphs_too or tf.executing_eagerly())
-
-    def print_(*args: Any, **kwargs: Any) -> Any:
-        return tf.no_op() if is_muted() else _print(*args, **kwargs)
-
-    def record_if(condition: Any) -> Any:
-        return _record_if(False if is_muted() else condition)
-
-    with (
-        _record_if(lambda: not is_muted()),
-        taps.replaced(tf.summary, "record_if", record_if),
-        taps.replaced(tf, "print", print_),
-    ):
-        yield
-
-
-def _variables_of(owner: Any) -> Any:
-    variables = owner.variables
-    return variables() if callable(variables) else variables  # a method, on old optimizers
+        return self.saver(function, [self._model, *self._model.metrics, *optimizers])
 
 
 def _without_optionals(batch: Any) -> Any:

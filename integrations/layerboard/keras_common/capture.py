@@ -94,8 +94,15 @@ class Capture:
     @contextlib.contextmanager
     def tapping(self) -> Iterator[None]:
         watched = self._watched
-        with taps.tapping((self, self._surroundings), watched.library, watched.optimizers.all):
+        with taps.tapping(self.listeners, watched.library, watched.optimizers.all):
             yield
+        self.finish()
+
+    @property
+    def listeners(self) -> tuple[taps.Listener, ...]:
+        return self, self._surroundings
+
+    def finish(self) -> None:
         self.captured = self.captured._replace(seen=self._surroundings.finish())
 
     def flow(self) -> flow.DataFlow:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from layerboard.keras_common import modules
 from layerboard.keras_common.internals import Internals, is_from_keras
 from layerboard.model.layers import (
     ROOT,
@@ -78,7 +79,9 @@ class Inventory:
         self._names = {ROOT}
         self._trainable = set(map(id, weights_of(self._model, "trainable_weights")))
         # Keras 2 counts the variables of metrics among a model's weights.
-        self._not_parameters = {id(each) for one in self._model.metrics for each in one.variables}
+        models = modules.layers_under(self._model)
+        metrics = (x for each in models if not modules.is_plain_module(each) for x in each.metrics)
+        self._not_parameters = {id(each) for one in metrics for each in one.variables}
         self._add(self._model, ROOT, None, ())
 
     def structure(self) -> list[object]:
@@ -102,14 +105,10 @@ class Inventory:
         ]
 
     def _add(self, layer: Any, name: str, parent: Entry | None, classes: Sequence[type]) -> None:
-        sublayers = [
-            each
-            for each in self._internals.sublayers(layer)
-            if not isinstance(each, self._library.layers.InputLayer | self._library.metrics.Metric)
-        ]
+        sublayers = self._sublayers(layer)
         activation = getattr(layer, "activation", None)
         # `Dense(activation=LeakyReLU())` is still one layer, but a block may have one by that name.
-        single = is_from_keras(type(layer)) and all(each is activation for each in sublayers)
+        single = is_from_keras(type(layer)) and all(each is activation for _, each in sublayers)
         self.entries[id(layer)] = entry = Entry(
             layer,
             name,
@@ -118,21 +117,35 @@ class Inventory:
             has_sublayers=bool(sublayers) and not single,
             inside_leaf=parent is not None and (parent.inside_leaf or parent.is_leaf),
         )
-        for each in sublayers:
+        for own, each in sublayers:
             if id(each) not in self.entries:
-                path = _unused(f"{name}.{each.name}" if parent else each.name, self._names)
+                path = _unused(f"{name}.{own}" if parent else own, self._names)
                 self._add(each, path, entry, (*classes, type(each)))
         self._add_weights(entry)
+
+    def _sublayers(self, layer: Any) -> list[tuple[str, Any]]:
+        if modules.is_plain_module(layer):
+            return modules.layers_in(layer)
+        return [
+            (each.name, each)
+            for each in self._internals.sublayers(layer)
+            if not isinstance(each, self._library.layers.InputLayer | self._library.metrics.Metric)
+        ]
 
     def _add_weights(self, entry: Entry) -> None:
         """The sublayers have been given theirs, so what is left is the layer's own."""
         names: set[str] = set()
         in_torch = self._names_in_torch(entry.layer)
+        is_plain = modules.is_plain_module(entry.layer)
+        own = modules.variables_in(entry.layer) if is_plain else ()
+        attributes = {id(each): name for name, each in own}
         for variable in weights_of(entry.layer, "weights"):
             key = id(variable)
             if key in self.weights or key in self._not_parameters:
                 continue
-            name = variable.name.rpartition("/")[2].partition(":")[0]
+            if is_plain and key not in attributes:  # it refers back to a module around it
+                continue
+            name = attributes.get(key) or variable.name.rpartition("/")[2].partition(":")[0]
             if in_torch:
                 name = in_torch.get(id(variable.value), name)
             if key not in self._trainable and _is_state(entry.layer, variable, name):
@@ -161,6 +174,15 @@ def holds_numbers(tensor: Any) -> bool:
 
 
 def weights_of(layer: Any, which: str) -> list[Any]:
+    if modules.is_plain_module(layer):
+        found = []
+        for each in modules.layers_under(layer):
+            if modules.is_plain_module(each):
+                own = (variable for _, variable in modules.variables_in(each))
+                found += [x for x in own if which == "weights" or x.trainable]
+            else:
+                found += weights_of(each, which)
+        return found
     try:
         # Keras 2 lists a vocabulary, which is no variable, among the weights.
         return [each for each in getattr(layer, which) if hasattr(each, "assign")]

@@ -79,7 +79,8 @@ def _training_of(layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     """The argument as it is given, and its default."""
     if (given := kwargs.get("training")) is not None:
         return given, None
-    for position, each in enumerate(inspect.signature(layer.call).parameters.values()):
+    parameters = inspect.signature(getattr(layer, "call", layer)).parameters
+    for position, each in enumerate(parameters.values()):
         if each.name == "training":
             is_given = position < len(args) and each.kind is each.POSITIONAL_OR_KEYWORD
             default = None if each.default is each.empty else each.default
@@ -90,9 +91,11 @@ def _training_of(layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 def _has_modes(entry: Entry) -> bool:
     """A subclass with a `call` of its own, as for Monte Carlo dropout, may ignore `training`."""
     layer = entry.layer
+    if not is_from_keras(getattr(type(layer), "call", None)):
+        return False
     if entry.kind == "dropout":
         acts = isinstance(rate := getattr(layer, "rate", 0), float) and rate > 0
     else:
         acts = hasattr(layer, "moving_mean") or "BatchNorm" in type(layer).__name__
         acts = acts and layer.trainable
-    return bool(acts and not entry.inside_leaf and is_from_keras(type(layer).call))
+    return bool(acts and not entry.inside_leaf)

@@ -17,20 +17,22 @@ def micro_batches_of(optimizer: Any) -> int:
     return getattr(unwrapped(optimizer), "gradient_accumulation_steps", None) or 1
 
 
+def optimizers_of(layers: Sequence[Any], has_stock_step: bool, is_keras_2: bool) -> list[Any]:
+    """Those that a model holds. `layers` starts with the model."""
+    compiled = getattr(layers[0], "optimizer", None)
+    held = [compiled] if has_stock_step else [compiled, *(x for y in layers for x in held_by(y))]
+    method = "apply_gradients" if is_keras_2 else "stateless_apply"
+    found = {id(each): each for each in held if hasattr(type(each), method)}
+    listed = list(found.values())
+    if len(found) > 1 and type(unwrapped(compiled)).__name__ == "RMSprop":
+        # What a bare `super().compile()` leaves, in a model that brings optimizers of its own.
+        listed.append(listed.pop(0))
+    return listed
+
+
 class Optimizers:
-    def __init__(self, layers: Sequence[Any], has_stock_step: bool, is_keras_2: bool) -> None:
-        """`layers` starts with the model."""
-        self._is_keras_2 = is_keras_2
-        compiled = getattr(layers[0], "optimizer", None)
-        held = (
-            [compiled] if has_stock_step else [compiled, *(x for y in layers for x in held_by(y))]
-        )
-        method = "apply_gradients" if is_keras_2 else "stateless_apply"
-        found = {id(each): each for each in held if hasattr(type(each), method)}
-        self.all: list[Any] = list(found.values())
-        if len(found) > 1 and type(unwrapped(compiled)).__name__ == "RMSprop":
-            # What a bare `super().compile()` leaves, in a model that brings optimizers of its own.
-            self.all.append(self.all.pop(0))
+    def __init__(self, optimizers: Sequence[Any], has_stock_step: bool, is_keras_2: bool) -> None:
+        self.all, self._is_keras_2 = list(optimizers), is_keras_2
         # The one whose learning rate, loss scale and accumulation are the run's.
         self.first: Any = self.all[0] if self.all else None
         inner = unwrapped(self.first)

@@ -142,7 +142,7 @@ def _last_function(entry: Entry) -> str | None:
     layer = entry.layer
     if type(layer).__name__ == "TimeDistributed":
         layer = layer.layer
-    if not internals.is_from_keras(type(layer).call):
+    if not internals.is_from_keras(getattr(type(layer), "call", None)):
         return None
     name = getattr(getattr(layer, "activation", None), "__name__", "")
     if name == "linear" or (entry.kind == "normalization" and entry.weights):

@@ -5,10 +5,10 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from layerboard.backends import patches
 from layerboard.backends.tensorflow.internals import unconverted
 
 Method = Callable[..., Any]
@@ -53,16 +53,7 @@ class _Thread(threading.local):
     is_in_loss = False
 
 
-@dataclass
-class _Patch:
-    original: Any
-    users: int = 0
-
-
 _thread = _Thread()
-_patches: dict[tuple[int, str], _Patch] = {}
-# Reentrant, as the garbage collector may end a failed `fit` in a thread that holds it.
-_patching = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -77,10 +68,10 @@ def tapping(
     layer_class = library.layers.Layer
     is_keras_3 = hasattr(layer_class, "stateless_call")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(layer_class, "__call__", _tap_layer))
+        stack.enter_context(patched(layer_class, "__call__", tap_layer))
         stack.enter_context(patched(library.losses.Loss, "__call__", _tap_loss))
         if is_keras_3:
-            tap = partial(_tap_layer, stateless=True)
+            tap = partial(tap_layer, stateless=True)
             stack.enter_context(patched(layer_class, "stateless_call", tap))
         for optimizer in optimizers:
             for name in ("apply", "stateless_apply") if is_keras_3 else ("apply_gradients",):
@@ -91,24 +82,11 @@ def tapping(
         yield
 
 
-@contextlib.contextmanager
-def patched(owner: Any, name: str, wrap: Callable[[Method], Method]) -> Iterator[None]:
-    """Wrap a method of a class or of one object, once, until the last user has left."""
-    key = (id(owner), name)
-    with _patching:
-        if key not in _patches:
-            wrapper = unconverted(wrap(getattr(owner, name)))
-            _patches[key] = _Patch(vars(owner).get(name))
-            _put(owner, name, wrapper)
-        patch = _patches[key]
-        patch.users += 1
-    try:
-        yield
-    finally:
-        with _patching:
-            patch.users -= 1
-            if not patch.users:
-                _put(owner, name, _patches.pop(key).original)
+def patched(
+    owner: Any, name: str, wrap: Callable[[Method], Method]
+) -> AbstractContextManager[None]:
+    """Wrap a method, in a way that AutoGraph leaves alone."""
+    return patches.patched(owner, name, lambda original: unconverted(wrap(original)))
 
 
 def replaced(owner: Any, name: str, replacement: Method) -> AbstractContextManager[None]:
@@ -122,16 +100,7 @@ def replaced(owner: Any, name: str, replacement: Method) -> AbstractContextManag
     return patched(owner, name, wrap)
 
 
-def _put(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, type):
-        delattr(owner, name) if value is None else setattr(owner, name, value)
-    elif value is None:
-        del vars(owner)[name]
-    else:
-        vars(owner)[name] = value  # `setattr` would have Keras track it
-
-
-def _tap_layer(original: Method, stateless: bool = False) -> Method:
+def tap_layer(original: Method, stateless: bool = False) -> Method:
     def tapped(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A stateless call takes and returns the layer's variables too.
         inputs, outputs = args[2:] if stateless else args, None
@@ -167,9 +136,9 @@ def _tap_optimizer(original: Method, optimizer: Any, name: str) -> Method:
     def tapped(*args: Any, **kwargs: Any) -> Any:
         if _thread.is_in_optimizer:  # one of its methods has called another
             return original(*args, **kwargs)
-        args, kwargs = tuple(map(_listed, args)), {key: _listed(x) for key, x in kwargs.items()}
+        args, kwargs = rereadable(args, kwargs)
         for listener in _thread.listeners:
-            listener.before_update(optimizer, partial(_update_in, name, original, args, kwargs))
+            listener.before_update(optimizer, partial(update_in, name, original, args, kwargs))
         if not all(listener.runs_optimizer for listener in _thread.listeners):
             return None
         _thread.is_in_optimizer = True
@@ -181,12 +150,16 @@ def _tap_optimizer(original: Method, optimizer: Any, name: str) -> Method:
     return tapped
 
 
+def rereadable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return tuple(map(_listed, args)), {key: _listed(each) for key, each in kwargs.items()}
+
+
 def _listed(argument: Any) -> Any:
     """An iterator, such as a `zip` of gradients and variables, can be read only once."""
     return list(argument) if isinstance(argument, Iterator) else argument
 
 
-def _update_in(name: str, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Update:
+def update_in(name: str, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Update:
     first, *others = inspect.signature(method).bind(*args, **kwargs).args
     if name == "apply_gradients":
         return Update([pair[0] for pair in first], [pair[1] for pair in first])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from layerboard.keras_common.internals import Internals, is_from_keras
 from layerboard.keras_common.inventory import Inventory
-from layerboard.keras_common.optimizers import Optimizers
+from layerboard.keras_common.optimizers import Optimizers, optimizers_of
 from layerboard.model.flow import DataFlow
 from layerboard.session.session import Session
 
@@ -25,19 +25,25 @@ class StepFacts(NamedTuple):
 
 
 class WatchedModel:
-    def __init__(self, model: Any, session: Session) -> None:
+    def __init__(self, model: Any, session: Session, optimizers: Sequence[Any] = ()) -> None:
+        """A loop of the user's own names its `optimizers`, and its model may be a `tf.Module`."""
         self.model = model
         self.notices, self.wants = session.notices, session.wants
         # `keras` or `tf_keras`: a process may hold models of both.
-        base = next(each for each in type(model).__mro__ if is_from_keras(each))
+        bases = (base for each in (model, *optimizers) for base in type(each).__mro__)
+        base = next(filter(is_from_keras, bases))
         self.library: Any = sys.modules[base.__module__.partition(".")[0]]
         self.is_keras_2 = not hasattr(self.library, "ops")
         self.backend = "tensorflow" if self.is_keras_2 else self.library.backend.backend()
         stock = self.library.Model.train_step
-        self.has_stock_step = getattr(model.train_step, "__func__", None) is stock
+        self.has_stock_step = (
+            not optimizers and getattr(model.train_step, "__func__", None) is stock
+        )
         self.internals = Internals(self.library, self.notices)
         self.inventory = Inventory(model, self.library, session.selection, self.internals)
-        self.optimizers = Optimizers(self.inventory.layers, self.has_stock_step, self.is_keras_2)
+        traits = self.has_stock_step, self.is_keras_2
+        found = optimizers or optimizers_of(self.inventory.layers, *traits)
+        self.optimizers = Optimizers(found, *traits)
         # Known once a step has been captured.
         self.flow: DataFlow | None = None
         self.step_facts = StepFacts()

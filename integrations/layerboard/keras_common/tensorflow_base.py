@@ -1,0 +1,126 @@
+"""What every engine on TensorFlow does alike: reading variables, and undoing a replay."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from layerboard.backends.tensorflow.graph import OperationGraph
+from layerboard.backends.tensorflow.meter import Meter, sliceable, to_numpy
+from layerboard.backends.tensorflow.ranks import StrategyRanks
+from layerboard.backends.tensorflow.replay import Saver, only_read_by
+from layerboard.keras_common import internals, taps
+from layerboard.keras_common.engine import Engine
+from layerboard.keras_common.watched import WatchedModel
+from layerboard.model.flow import TensorGraph
+
+# The bare operation takes a fraction of the time that the variables' own methods do.
+read_variable = tf.raw_ops.ReadVariableOp
+_print, _record_if = tf.print, tf.summary.record_if
+
+
+class TensorFlowBase(Engine):
+    def __init__(self, watched: WatchedModel, strategy: Any) -> None:
+        super().__init__(watched)
+        if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+            raise NotImplementedError("under ParameterServerStrategy, steps run in other processes")
+        self._strategy = strategy
+        self.meter, self.ranks = Meter(), StrategyRanks(strategy)
+
+    def untraced(self) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = tf.init_scope()
+        return scope
+
+    def graph(self) -> TensorGraph:
+        return OperationGraph()
+
+    def value(self, variable: Any) -> Any:
+        if (plain := self._plain(variable)) is None:
+            return tf.convert_to_tensor(variable)
+        return read_variable(resource=plain.handle, dtype=plain.dtype)
+
+    def readable(self, value: Any) -> Any:
+        if isinstance(value, tf.distribute.DistributedValues):
+            value = self._strategy.experimental_local_results(value)[0]
+        if not isinstance(value, tf.Tensor) or not (value.dtype.is_numeric or value.dtype.is_bool):
+            return value if isinstance(value, np.ndarray) else None
+        return sliceable(value)
+
+    def saver(self, function: Any, owners: Sequence[Any] = ()) -> Saver:
+        """Of all that a function may write. An eager one does not say, so it needs `owners`."""
+        held = [each for owner in owners for each in _variables_of(owner)]
+        # Keras 2 lists a vocabulary among them.
+        held = [each for each in map(_stored, held) if isinstance(each, tf.Variable)]
+        # A function's own list has those that nothing holds, such as a global generator's.
+        known = [*held, *getattr(function, "variables", ())]
+        parts = (y for x in known for y in self._strategy.experimental_local_results(x))
+        untouched = only_read_by(function) if hasattr(function, "graph") else set()
+        return Saver(
+            {id(each): each for each in parts if id(each.handle) not in untouched}.values()
+        )
+
+    @contextlib.contextmanager
+    def keeping_seeds(self) -> Iterator[None]:
+        """A context for a replay, after which Keras 2 draws the seeds that it would have."""
+        watched = self._watched
+        with contextlib.ExitStack() as stack:
+            if watched.is_keras_2:
+                layers = watched.inventory.layers
+                stack.enter_context(internals.keeping_seeds_of_keras_2(watched.library, layers))
+                # `backend.random_normal` and its like draw a seed from NumPy as they are traced.
+                # Putting its state back would repeat what a data loader has drawn meanwhile.
+                spare = np.random.RandomState(0)
+                stack.enter_context(taps.replaced(np.random, "randint", spare.randint))
+            yield
+
+    @staticmethod
+    def number(value: Any) -> float:
+        return float(tf.convert_to_tensor(value).numpy())
+
+    def _selected(self, tensor: Any, mask: Any) -> Any:
+        return (
+            tensor[to_numpy(mask)] if type(tensor) is np.ndarray else tf.boolean_mask(tensor, mask)
+        )
+
+    def _plain(self, variable: Any) -> Any:
+        """TensorFlow's own variable, if the bare operation can read it."""
+        stored = _stored(variable)
+        is_distributed = isinstance(stored, tf.distribute.DistributedValues)
+        return None if is_distributed or not hasattr(stored, "handle") else stored
+
+
+@contextlib.contextmanager
+def muting(in_graphs_too: bool) -> Iterator[None]:
+    """A context in which `tf.summary` and `tf.print` do nothing in eager code, or in any."""
+    if not (in_graphs_too or tf.executing_eagerly()):
+        yield
+        return
+
+    def is_muted() -> bool:
+        return bool(in_graphs_too or tf.executing_eagerly())
+
+    def print_(*args: Any, **kwargs: Any) -> Any:
+        return tf.no_op() if is_muted() else _print(*args, **kwargs)
+
+    def record_if(condition: Any) -> Any:
+        return _record_if(False if is_muted() else condition)
+
+    with (
+        _record_if(lambda: not is_muted()),
+        taps.replaced(tf.summary, "record_if", record_if),
+        taps.replaced(tf, "print", print_),
+    ):
+        yield
+
+
+def _variables_of(owner: Any) -> Any:
+    variables = owner.variables
+    return variables() if callable(variables) else variables  # a method, on old optimizers
+
+
+def _stored(variable: Any) -> Any:
+    """What a variable of Keras 3 wraps, or else the variable itself."""
+    return variable if isinstance(variable, tf.Variable) else getattr(variable, "value", None)
