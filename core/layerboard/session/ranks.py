@@ -1,6 +1,6 @@
 """The processes that train one model together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 
 class Ranks:
@@ -22,6 +22,10 @@ class Ranks:
     def all_agree(self, vote: bool) -> bool:
         """Whether every rank votes yes. All of them must ask, at the same point."""
         return vote
+
+    def all_propose(self, proposal: str, members: Sequence[int]) -> bool | None:
+        """Whether these ranks all propose the same. None if one does not answer."""
+        return True
 
     def share_logdir(self, logdir: str) -> str:
         """Rank 0's folder, where that can be known, and otherwise the given one."""

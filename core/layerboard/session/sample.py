@@ -13,7 +13,7 @@ from layerboard.model.tables import Facts, total_norm
 from layerboard.notices import Notices
 from layerboard.session.batches import LossCall, Rows, describe_input, describe_loss
 from layerboard.stats import host
-from layerboard.stats.reading import Reading, merge, stack, without_infinities
+from layerboard.stats.reading import Reading, divided, merge, stack, without_infinities
 from layerboard.tensors import as_array, as_number
 
 TensorId = ParameterId | OutputId | StateId
@@ -79,6 +79,7 @@ class SampleBuilder:
         self._parts: dict[tuple[str, TensorId], list[Reading]] = {}
         self._kept: dict[ParameterId, Any] = {}
         self._norm_parts: list[NormPart] = []
+        self._divided: list[tuple[Reading, float]] = []
         # By layer, for each call: its number of queries, and each of its experts' tokens.
         self._queries: dict[str, list[Any]] = {}
         self._tokens: dict[str, list[Any]] = {}
@@ -133,6 +134,11 @@ class SampleBuilder:
         """One call of a mixture: a list or tensor with the number of tokens for each expert."""
         if self.wants("experts"):
             self._tokens.setdefault(layer, []).append((tokens, replayed))
+
+    def divide(self, kind: str, key: TensorId, divisor: float) -> None:
+        """The tensor just given is too large by this factor, such as a loss scale."""
+        if divisor != 1 and self.has(kind, key):
+            self._divided.append((self.readings[kind][key], divisor))
 
     def before_update(
         self, weights: Iterable[tuple[ParameterId, Any, bool]], replayed: bool = False
@@ -205,6 +211,8 @@ class SampleBuilder:
         """Judge and store the sample. It was `skipped` if a loss scaler withheld the update."""
         with self._notices.guard("record a sampled step"):
             self.collect()
+            for reading, divisor in self._divided:
+                reading.row = reading.row and divided(reading.row, divisor)
             for (kind, key), parts in self._parts.items():
                 self.readings[kind][key] = merge(parts)
             self._settle_attention()

@@ -175,6 +175,15 @@ def without_infinities(reading: Reading) -> Reading:
     return Reading(reading.dtype, row.tobytes() if row["count"][0] else b"")
 
 
+@quietly
+def divided(row: bytes, divisor: float) -> bytes:
+    """The row of a tensor's values over a positive number."""
+    rows = np.frombuffer(row, ROW).copy()
+    for field in ("min", "max", "mean", "std", "norm", "low", "high"):
+        rows[field] /= divisor
+    return rows.tobytes()
+
+
 def _merge_moments(rows: Array, whole: Array) -> None:
     share = finite_count(rows) / finite_count(whole)
     whole["min"], whole["max"] = rows["min"].min(), rows["max"].max()

@@ -4,15 +4,18 @@ A name that a release lacks is replaced by a harmless stand-in and listed in `mi
 what does not depend on it is still logged.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from operator import attrgetter
+from functools import reduce
+from operator import attrgetter, or_
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerboard.backends.torch.outputs import is_plain
 
@@ -143,6 +146,38 @@ def is_real_forward() -> bool:
 
 def in_transform() -> bool:
     return _transform() is not None
+
+
+# ---- Stopping a replay's communication. If a name is missing, the replay fails. ----
+
+DispatchMode = TorchDispatchMode
+
+
+def call_kernel(operator: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """From a dispatch mode: run an operator's own code, without coming back to the mode."""
+    keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return operator.redispatch(keys & below, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def before_group_changes(action: Callable[[], None]) -> Iterator[None]:
+    """Inside, `action` runs before a process group is made, or begins to batch its collectives.
+
+    Neither passes the dispatcher, and neither could be undone.
+    """
+    world = torch.distributed.distributed_c10d._World
+    with contextlib.ExitStack() as stack:
+        for name in ("group_count", "pg_coalesce_state"):
+            original = vars(world)[name]
+
+            def read(self: object, original: Any = original) -> Any:
+                action()
+                return original.fget(self)
+
+            stack.callback(setattr, world, name, original)
+            setattr(world, name, original.getter(read))
+        yield
 
 
 # ---- Seeing the end of a backward pass ----

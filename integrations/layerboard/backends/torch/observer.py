@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerboard.backends.torch import internals, replay, taps
+from layerboard.backends.torch import collectives, internals, replay, taps
 from layerboard.backends.torch.backward import BackwardWatch
 from layerboard.backends.torch.dataflow import FlowTracer
 from layerboard.backends.torch.forward import Forward
@@ -210,18 +210,26 @@ class Observer:
         has_purpose = self._meter is not None or forward.flow is not None
         if not (has_purpose and self._session.options.replay) or self._inventory.is_lazy():
             return
-        if replay.talks_to_other_ranks(module):
+        if reason := collectives.why_not_replayable(module):
             notices.warn(
-                "a compiled module that is sharded or has SyncBatchNorm cannot be replayed on one "
-                "rank, so its activations are left out. Pass replay=False to silence this."
+                f"a compiled module cannot be replayed on one rank, as {reason}, so its "
+                "activations are left out. Pass replay=False to silence this."
             )
             return
         before = {name: list(readings) for name, readings in forward.readings.items()}
         forward.replaying = True
         try:
             tracing = forward.flow or contextlib.nullcontext()
-            with self._inside(forward), replay.leaving_no_trace(module), tracing:
+            alone = collectives.forbidden()
+            with self._inside(forward), replay.leaving_no_trace(module), tracing, alone:
                 run()
+        except collectives.Communicates:
+            notices.warn(
+                "a compiled module may communicate with other ranks, so its replay on rank 0 stops "
+                "there, and later layers give no activations. To see them, compile the parts "
+                "before and after the collective apart. Pass replay=False to silence this.",
+                key="layers never called",  # which would say the same
+            )
         except Exception as error:
             forward.readings = before
             notices.fail("replay a compiled module", error, _REPLAY_REMEDY)

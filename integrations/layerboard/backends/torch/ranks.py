@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +16,7 @@ from layerboard.backends.torch.shards import is_sharded
 from layerboard.session.ranks import Ranks
 
 PATIENCE_SECONDS = 60.0
-_GO, _OFF = b"go", b"off"
+_GO, _DIFFER, _OFF = b"go", b"differ", b"off"
 
 _watched: Counter[str] = Counter()
 
@@ -44,7 +45,8 @@ class TorchRanks(Ranks):
         _watched[name] += 1
         self._prefix = f"layerboard/{name}/{_watched[name]}"
         self._rounds: Counter[str] = Counter()
-        self._broken = internals.default_store is None
+        # The topics on which some rank has failed to answer.
+        self._broken: set[str] = set()
 
     @property
     def is_first(self) -> bool:
@@ -65,13 +67,28 @@ class TorchRanks(Ranks):
         """A rank votes no by not answering, so one that never gets here cannot hang the others."""
         if not vote or not _is_distributed():
             return vote and dist.is_available() and dist.is_initialized()
-        if not self._broken:
-            store, key = self._next_key("vote")
-            if store.add(f"{key}/count", 1) == dist.get_world_size():
-                store.compare_set(key, b"", _GO)
-            _wait(store, key)
-            self._broken = store.compare_set(key, b"", _OFF) != _GO
-        return not self._broken
+        return bool(self.all_propose("", range(dist.get_world_size())))
+
+    def all_propose(self, proposal: str, members: Sequence[int]) -> bool | None:
+        """Whether these ranks all propose the same. None, from then on, if one does not answer."""
+        if not _is_distributed():
+            return (dist.is_available() and dist.is_initialized()) or None
+        topic = f"vote/{zlib.crc32(str(list(members)).encode())}"
+        if topic in self._broken or internals.default_store is None:
+            return None
+        store, key = self._next_key(topic)
+        digest = str(zlib.crc32(proposal.encode())).encode()
+        differs = store.compare_set(f"{key}/first", b"", digest) != digest
+        # One number counts the ranks and, in its higher digits, those that differ.
+        base = len(members) + 1
+        differing, count = divmod(store.add(f"{key}/count", 1 + base * differs), base)
+        if count == len(members):
+            store.compare_set(key, b"", _DIFFER if differing else _GO)
+        _wait(store, key)
+        if (verdict := store.compare_set(key, b"", _OFF)) == _OFF:
+            self._broken.add(topic)
+            return None
+        return bool(verdict == _GO)
 
     def share_failure(self, failure: str | None) -> str | None:
         if not _is_distributed() or internals.default_store is None:
@@ -82,8 +99,10 @@ class TorchRanks(Ranks):
             if failure:  # the store lives in this process, which is about to end
                 _wait(store, f"{key}/heard", PATIENCE_SECONDS / 6)
             return failure
-        self._broken = self._broken or not _wait(store, key)
-        if self._broken or (shared := store.get(key)) == _GO:
+        if self._broken or not _wait(store, key):
+            self._broken.add("failure")
+            return None
+        if (shared := store.get(key)) == _GO:
             return None
         if store.add(f"{key}/count", 1) == dist.get_world_size() - 1:
             store.set(f"{key}/heard", _GO)
@@ -103,7 +122,7 @@ class TorchRanks(Ranks):
         round_number = self._rounds[topic]
         if self.is_first and round_number > 100:
             with contextlib.suppress(RuntimeError):  # not every store can delete
-                for suffix in ("", "/count"):
+                for suffix in ("", "/count", "/first"):
                     store.delete_key(f"{self._prefix}/{topic}/{round_number - 100}{suffix}")
         return store, f"{self._prefix}/{topic}/{round_number}"
 

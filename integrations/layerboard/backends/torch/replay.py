@@ -31,13 +31,6 @@ def copied(value: Any, memo: dict[int, Tensor] | None = None) -> Any:
     return copy.copy(value) if isinstance(value, torch.Generator) else value
 
 
-def talks_to_other_ranks(module: nn.Module) -> bool:
-    """Whether a forward pass on this rank alone would wait for the others."""
-    return any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()) or any(
-        hasattr(each, "device_mesh") for each in module.parameters()
-    )
-
-
 @contextlib.contextmanager
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     """Inside, `module` runs eagerly on copies of its buffers, attributes and random streams."""

@@ -58,12 +58,17 @@ def layout_of(tensor: Any) -> object:
     return (tensor.device_mesh, tensor.placements) if _placements(tensor) else tensor.device
 
 
-def local_gradient(weight: Any) -> Tensor:
-    """This rank's part of a gradient. One that is still a partial sum takes a collective."""
-    gradient = weight.grad
-    if _placements(gradient) != _placements(weight):
-        gradient = gradient.redistribute(placements=weight.placements)
-    return local_part(gradient)
+def gradient_shard(weight: Any) -> "Shard":
+    """A gradient that is not placed like its weight, such as a partial sum, takes a collective."""
+    if (gradient := weight.grad) is None:
+        return Shard(weight, lambda: None)
+    if _placements(gradient) == _placements(weight):
+        return Shard(weight, partial(local_part, gradient))
+    return Shard(
+        weight,
+        lambda: local_part(gradient.redistribute(placements=weight.placements)),
+        moved_from=_placements(gradient),
+    )
 
 
 def _update_sample(weight: Tensor) -> Tensor:
@@ -79,6 +84,8 @@ class Shard:
     like: Any
     values: Callable[[], Tensor | None]
     is_update: bool = False
+    # The placements that `values` redistributes from, by a collective.
+    moved_from: tuple[Any, ...] = ()
 
 
 class ShardMeter:
@@ -119,20 +126,43 @@ class ShardMeter:
         return self._meter.change(weight, kept)
 
     def exchange(self) -> None:
-        """Measure the waiting shards, together with every other rank."""
+        """Measure the waiting shards, together with the other ranks that hold parts of them."""
         waiting, self._waiting = self._waiting, []
-        if not waiting:
-            return
         if internals.default_store is None:  # which has had its warning
             return
-        if not self._ranks.all_agree(True):
+        by_mesh: dict[Any, list[tuple[Shard, Reading]]] = defaultdict(list)
+        for each in waiting:
+            by_mesh[each[0].like.device_mesh].append(each)
+        for mesh, group in by_mesh.items():
+            # Only rank 0 writes, so a later stage of a pipeline has nothing to do.
+            if 0 in (members := mesh.mesh.flatten().tolist()):
+                self._fill(self._agreed(group, members))
+
+    def _agreed(
+        self, group: list[tuple[Shard, Reading]], members: list[int]
+    ) -> list[tuple[Shard, Reading]]:
+        """The shards for which all these ranks will issue the same collectives."""
+        layouts = str([(each.like.shape, each.like.placements) for each, _ in group])
+        moves = str([each.moved_from for each, _ in group])
+        if self._ranks.all_propose(layouts + moves, members):
+            return group
+        if self._ranks.all_propose(layouts, members):
             self._notices.warn(
-                "sharded parameters are left out, because not every rank took part. Call watch() "
-                "on every rank, and close() on every rank before destroying the process group."
+                "a gradient is a partial sum on some ranks and is missing on others. In such a "
+                "step, the gradients that are partial sums are left out."
             )
+            return [(Shard(e.like, lambda: None) if e.moved_from else e, r) for e, r in group]
+        self._notices.warn(
+            "sharded parameters are left out, because not every rank took part. Call watch() "
+            "on every rank, and close() on every rank before destroying the process group."
+        )
+        return []
+
+    def _fill(self, group: list[tuple[Shard, Reading]]) -> None:
+        if not group:
             return
-        wholes, error = _measure_across_ranks([each for each, _ in waiting], self._meter)
-        for (shard, reading), whole in zip(waiting, wholes, strict=True):
+        wholes, error = _measure_across_ranks([each for each, _ in group], self._meter)
+        for (shard, reading), whole in zip(group, wholes, strict=True):
             if whole is not None:
                 reading.dtype, reading.row = whole.dtype, whole.row
                 if shard.is_update:

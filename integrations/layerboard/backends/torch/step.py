@@ -84,7 +84,7 @@ class StepSample:
         if sample.wants("gradients"):
             # A fused optimizer unscales the gradients itself.
             remaining_scale = getattr(optimizer, "grad_scale", None)
-            self._read_gradients(fresh, remaining_scale)
+            self._read_gradients(fresh, 1.0 if remaining_scale is None else float(remaining_scale))
             # One that was taken to have no optimizer has been counted already.
             fresh = [each for each in fresh if id(each.tensor) not in self._counted]
             early = backward.norms_of(fresh)
@@ -125,15 +125,13 @@ class StepSample:
         self.sample.after_update((name, tensor) for name, tensor, _ in weights)
         self.exchange()
 
-    def _read_gradients(self, weights: list[Weight], scale: Tensor | None) -> None:
-        def local_gradient(weight: Tensor) -> Tensor | None:
-            return None if weight.grad is None else _unscaled(shards.local_gradient(weight), scale)
-
+    def _read_gradients(self, weights: list[Weight], scale: float) -> None:
         for name, tensor, placement in self._measured_here(weights):
             if placement is Placement.DISTRIBUTED:
-                self.sample.add("gradients", name, Shard(tensor, partial(local_gradient, tensor)))
+                self.sample.add("gradients", name, shards.gradient_shard(tensor))
             elif (gradient := tensor.grad) is not None:
-                self.sample.add("gradients", name, _unscaled(gradient, scale))
+                self.sample.add("gradients", name, gradient)
+            self.sample.divide("gradients", name, scale)
 
     def _read_norms(
         self, weights: list[Weight], early: dict[int, Tensor] | None, scale: float
@@ -168,12 +166,6 @@ class StepSample:
         """Trainable parameters in no optimizer that we know of."""
         left = self.trainable - self.stepped - optimizers.held()
         return [each for each in self._weights if id(each.tensor) in left] if left else []
-
-
-def _unscaled(gradient: Tensor, scale: Tensor | None) -> Tensor:
-    if scale is None:
-        return gradient
-    return gradient.to(torch.promote_types(gradient.dtype, scale.dtype)) / scale.to(gradient.device)
 
 
 def _same(value: Tensor | None) -> Tensor | None:
