@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 
 # Keras picks its backend once per process, so the tests run as several processes.
 SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-lightning test-tf1 \
-	test-transformers test-viewer test-faults test-packaging test-devices test-diagnosis test-core test-fixtures test-numpy-path
+	test-transformers test-viewer test-faults test-packaging test-interop test-devices test-diagnosis test-core test-fixtures test-numpy-path
 
 .PHONY: test lint bench demo $(SUITES)
 
@@ -23,7 +23,7 @@ lint: .venv/ready
 	joined=$$(mktemp -d) && trap 'rm -r $$joined' EXIT && cp -r core/layerboard integrations/layerboard $$joined \
 		&& cd $$joined && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
-$(addprefix test-,core devices diagnosis faults fixtures lightning packaging torch transformers viewer): test-%: .venv/ready
+$(addprefix test-,core devices diagnosis faults fixtures lightning interop packaging torch transformers viewer): test-%: .venv/ready
 	$(PYTEST) tests/$*
 
 test-numpy-path: .venv/ready

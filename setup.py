@@ -9,6 +9,8 @@ GCC_FLAGS = [
     *("-O3", "-g0", "-fopenmp-simd"),
     *("-fno-trapping-math", "-fno-math-errno", "-ffp-contract=off"),
 ]
+# Without it, MSVC knows neither `restrict` nor the rest of C11.
+MSVC_FLAGS = ["/std:c11"]
 
 setup(
     ext_modules=[
@@ -16,7 +18,7 @@ setup(
             "layerboard.stats._kernel",
             sources=["core/layerboard/stats/_kernel.c"],
             depends=["core/layerboard/stats/_passes.h", "core/layerboard/stats/_row.h"],
-            extra_compile_args=[] if sys.platform == "win32" else GCC_FLAGS,
+            extra_compile_args=MSVC_FLAGS if sys.platform == "win32" else GCC_FLAGS,
             libraries=[] if sys.platform == "win32" else ["m"],
             py_limited_api=True,
             optional=True,

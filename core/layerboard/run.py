@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from layerboard.diagnosis.finding import Finding
-from layerboard.format.summaries import HParam
+from layerboard.format.hparams import HParam
 from layerboard.model.layers import Layer
 from layerboard.model.tables import Table
 from layerboard.notices import needs, warn

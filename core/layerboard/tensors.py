@@ -33,6 +33,18 @@ def as_scalars(values: Mapping[str, Any]) -> dict[str, Scalar]:
     return scalars
 
 
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with their names joined by `/`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}" if prefix else key
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{name}/")
+        else:
+            flat[name] = value
+    return flat
+
+
 def as_step(value: Any, name: str) -> int:
     """A whole number, which may come as a float or a tensor."""
     try:

@@ -1,5 +1,7 @@
 """The C kernel against the NumPy reference. These tests fail if the kernel was not built."""
 
+import os
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -172,3 +174,18 @@ def test_the_host_uses_the_kernel_and_says_so(monkeypatch):
     for dtype in KERNEL_DTYPES:
         assert host.measure(np.ones((3, 4), dtype).T)["count"] == 12
     assert host.kernel_name() == f"C kernel, {_kernel.instruction_set()}"
+
+
+@pytest.mark.parametrize(("choice", "notices"), [("", 1), ("numpy", 0)])
+def test_a_build_without_the_kernel_says_so_once(choice, notices):
+    script = """
+import sys
+sys.modules["layerboard.stats._kernel"] = None
+import layerboard
+with layerboard.Writer("run") as writer:
+    for size in (2, 3):
+        writer.add_histogram("h", [1.0] * size)
+"""
+    environment = os.environ | {"LAYERBOARD_KERNEL": choice}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert (done.returncode, done.stderr.count(b"has no C kernel")) == (0, notices)

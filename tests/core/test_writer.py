@@ -257,7 +257,7 @@ def test_bad_input_raises_at_once_and_writes_nothing(writer, method, arguments, 
 @pytest.mark.parametrize(
     ("logdir", "message"),
     [
-        (None, "a str or a path"),
+        (5, "a str or a path"),
         ("", "must name a folder"),
         ("a\0b", "must name a folder"),
         ("\ud800", "not valid Unicode"),

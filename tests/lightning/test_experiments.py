@@ -8,7 +8,6 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from torch.utils.tensorboard import SummaryWriter
 
 import layerboard
 from layerboard import LayerboardWarning
@@ -152,14 +151,3 @@ def test_a_trainer_that_cannot_be_found_costs_one_warning(monkeypatch):
         trainer(board(), enable_autolog_hparams=False).fit(Module(), batches(2))
     assert sum(each.category is LayerboardWarning for each in caught) == 1
     assert len(layerboard.read("run").scalars["loss"].steps) == 2
-
-
-def test_a_summary_writer_that_cannot_share_our_file_costs_one_warning(monkeypatch):
-    monkeypatch.delattr(SummaryWriter, "_get_file_writer")
-    experiment = board().experiment
-    with pytest.warns(LayerboardWarning, match="share the run's file"):
-        experiment.add_audio("a", [0.0], 0)
-    experiment.add_audio("a", [0.0], 1)
-    experiment.add_scalar("s", 1, 0)
-    experiment.flush()
-    assert list(layerboard.read("run").scalars) == ["s"]

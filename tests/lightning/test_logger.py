@@ -1,10 +1,12 @@
 """`BoardLogger` in the place of `TensorBoardLogger`."""
 
 import copy
+import ntpath
 import os
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 import layerboard
 from layerboard.lightning import BoardLogger
+from layerboard.lightning.layout import STOCK_NAME, Layout
+from layerboard.storage import files
 from tests.faults import disks
 from tests.lightning.helpers import Module, Validated, batches, board, trainer
 from tests.support.processes import python_processes
@@ -158,6 +162,15 @@ def test_experiment_has_every_summary_writer_method_and_one_file():
     }
     assert tags < set(loaded.Tags()["tensors"])
     assert loaded.Graph().node
+
+
+def test_a_url_is_joined_by_slashes_on_windows_too(monkeypatch):
+    monkeypatch.setattr(files, "os", SimpleNamespace(path=ntpath))
+    for arguments in (
+        ("memory://bucket/a/version_1", None, STOCK_NAME, None, None),
+        (None, "memory://bucket", "a", 1, None),
+    ):
+        assert Layout.of(*arguments).log_dir == "memory://bucket/a/version_1"
 
 
 def test_a_bare_bucket_stays_remote():

@@ -1,6 +1,7 @@
 """Reading a run back with TensorBoard's own two readers."""
 
 import contextlib
+import re
 import time
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from tensorboard import context
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.compat.proto import graph_pb2
 from tensorboard.data import server_ingester
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.util import grpc_util
 
 _ALL = 1_000_000
@@ -24,6 +26,7 @@ class Loaded:
     text: dict
     ours: dict
     graph: object
+    layouts: dict
 
     def steps(self, tag):
         return [step for step, _ in (self.scalars | self.histograms)[tag]]
@@ -55,6 +58,20 @@ def rust_reader(logdir):
 
 
 READERS = (python_reader, rust_reader)
+
+
+def charts_in(loaded):
+    """The scalars on each chart of the Custom Scalars tab, by its title."""
+    _, latest = loaded.layouts["custom_scalars__config__"][-1]
+    return {
+        chart.title: sorted(
+            tag
+            for tag in loaded.scalars
+            if any(re.match(each, tag) for each in chart.multiline.tag)
+        )
+        for category in Layout.FromString(latest.item()).category
+        for chart in category.chart
+    }
 
 
 @contextlib.contextmanager
@@ -95,6 +112,7 @@ def _load(provider):
         scalars=series(provider.read_scalars, "scalars", lambda point: point.value),
         histograms=tensors("histograms"),
         text=tensors("text"),
+        layouts=tensors("custom_scalars"),
         ours=tensors("layerboard"),
         graph=graphs["__run_graph__"][-1][1] if "__run_graph__" in graphs else None,
     )

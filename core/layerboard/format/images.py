@@ -13,7 +13,7 @@ _GRID_COLUMNS = 8
 
 
 @quietly
-def to_pixels(image: Array, layout: str) -> Array:
+def to_pixels(image: Array, layout: str, columns: int = _GRID_COLUMNS) -> Array:
     """Bytes as height x width x channels. Floats span 0 to 1, and a batch becomes a grid."""
     layout = layout.upper()
     if image.ndim == 2 and layout == "CHW":
@@ -35,7 +35,7 @@ def to_pixels(image: Array, layout: str) -> Array:
         )
     if batch.dtype.kind not in "iu":
         batch = np.nan_to_num(batch.astype(np.float32)).clip(0, 1) * 255
-    return _grid(batch.astype(np.float32, copy=False).clip(0, 255).astype(np.uint8))
+    return _grid(batch.astype(np.float32, copy=False).clip(0, 255).astype(np.uint8), columns)
 
 
 def encode_png(pixels: Array) -> bytes:
@@ -49,9 +49,9 @@ def encode_png(pixels: Array) -> bytes:
     )
 
 
-def _grid(batch: Array) -> Array:
+def _grid(batch: Array, most_columns: int) -> Array:
     count, height, width, channels = batch.shape
-    columns = min(count, _GRID_COLUMNS)
+    columns = min(count, most_columns)
     padded = np.pad(batch, ((0, -count % columns), (0, 0), (0, 0), (0, 0)))
     cells = padded.reshape(-1, columns, height, width, channels).swapaxes(1, 2)
     return cells.reshape(-1, columns * width, channels)

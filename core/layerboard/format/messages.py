@@ -17,7 +17,9 @@ _SCHEMA = {
     "Summary": "Value[] value 1",
     # A tag is read as bytes, since another writer's may not be UTF-8.
     "Value": "bytes tag 1, float simple_value 2, Image image 4, Histogram histo 5, Tensor tensor 8,"
-    "Metadata metadata 9",
+    "Metadata metadata 9, Audio audio 6",
+    "Audio": "float sample_rate 1, int64 num_channels 2, int64 length_frames 3,"
+    "bytes encoded_audio_string 4, string content_type 5",
     "Metadata": "Plugin plugin_data 1, int32 data_class 4",
     "Plugin": "string plugin_name 1, bytes content 2",
     "Image": "int32 height 1, int32 width 2, int32 colorspace 3, bytes encoded_image_string 4",
@@ -32,6 +34,12 @@ _SCHEMA = {
     "Attribute": "string key 1, AttributeValue value 2",
     "AttributeValue": "ShapeList list 1, bytes s 2, int64 i 3",
     "ShapeList": "Shape[] shape 7",
+    "Layout": "Category[] category 2",
+    "Category": "string title 1, Chart[] chart 2",
+    "Chart": "string title 1, Lines multiline 2, Margins margin 3",
+    "Lines": "string[] tag 1",
+    "Margins": "Margin[] series 1",
+    "Margin": "string value 1, string lower 2, string upper 3",
     "HParamsData": "SessionStart session_start_info 3",
     "SessionStart": "HParam[] hparams 1, double start_time_secs 5",
     "HParam": "string key 1, HParamValue value 2",
@@ -80,6 +88,7 @@ Value = _CLASSES["Value"]
 Columns = _CLASSES["Columns"]
 Graph = _CLASSES["Graph"]
 HParamsData = _CLASSES["HParamsData"]
+Layout = _CLASSES["Layout"]
 
 
 def field_header(number: int, length: int) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from layerboard.format import histograms, records, summaries
+from layerboard.format.hparams import HParam
 from layerboard.format.messages import Event
 
 TAG, PLUGIN = "layerboard/stretch", "layerboard_stretch"
@@ -16,7 +17,7 @@ class Stretch(NamedTuple):
 
     # A digest of the weights' shapes. Empty if they were not yet known.
     model: str
-    hparams: dict[str, summaries.HParam]
+    hparams: dict[str, HParam]
     first_step: int
     is_finished: bool = False
 

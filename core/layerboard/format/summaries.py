@@ -4,24 +4,23 @@ A summary is passed around serialized. Joining several gives one summary with al
 """
 
 import math
-import numbers
 import struct
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from layerboard.format import messages
-from layerboard.format.messages import Event, HParamsData, Summary, field_header
+from layerboard.format.hparams import HParam
+from layerboard.format.messages import Event, HParamsData, Layout, Summary, field_header
 from layerboard.model.names import utf8, valid
 
 HPARAMS_TAG = "_hparams_/session_start_info"
 _SUMMARY_FIELD = 5
 _FLOAT32 = struct.Struct("<f")
 
-HParam = bool | float | str
+# The charts of the Custom Scalars tab: by category and title, their type and the tags' patterns.
+Charts = Mapping[str, Mapping[str, Sequence[Any]]]
 
 
 def event(step: int, wall_time: float, summary: bytes) -> bytes:
@@ -63,6 +62,30 @@ def image(tag: str, height: int, width: int, channels: int, png: bytes) -> bytes
     return _single(tag=utf8(tag), image=fields)
 
 
+def audio(tag: str, rate: int, channels: int, frames: int, wav: bytes) -> bytes:
+    sizes = {"sample_rate": rate, "num_channels": channels, "length_frames": frames}
+    sound = {**sizes, "encoded_audio_string": wav, "content_type": "audio/wav"}
+    return _single(tag=utf8(tag), audio=sound)
+
+
+def custom_scalars(charts: Charts) -> bytes:
+    layout = Layout()
+    for title, members in charts.items():
+        category = layout.category.add(title=valid(title))
+        for name, (kind, tags) in members.items():
+            chart, patterns = category.chart.add(title=valid(name)), list(map(valid, tags))
+            if kind != "Margin":
+                chart.multiline.tag.extend(patterns)
+            elif len(patterns) == 3:
+                chart.margin.series.add(value=patterns[0], lower=patterns[1], upper=patterns[2])
+            else:
+                raise ValueError(f"a margin chart needs 3 tags (value, lower, upper), not {tags}")
+    content = [layout.SerializeToString()]
+    tensor = {"dtype": messages.STRING, "tensor_shape": {}, "string_val": content}
+    described = metadata("custom_scalars")
+    return _single(tag=b"custom_scalars__config__", metadata=described, tensor=tensor)
+
+
 def hparams(values: Mapping[str, HParam]) -> bytes:
     data = HParamsData(session_start_info={"start_time_secs": time.time()})
     for name, value in values.items():
@@ -71,16 +94,6 @@ def hparams(values: Mapping[str, HParam]) -> bytes:
     empty = {"dtype": messages.FLOAT32, "tensor_shape": {"dim": [{"size": 0}]}}
     described = metadata("hparams", data.SerializeToString())
     return _single(tag=utf8(HPARAMS_TAG), metadata=described, tensor=empty)
-
-
-def flatten_hparams(values: object) -> dict[str, HParam]:
-    """Hyperparameters as the tab can show them: nested names joined by `/`, odd values as text."""
-    if not isinstance(values, Mapping):
-        raise TypeError(
-            f"hparams must be a mapping such as {{'lr': 0.001}}, not {type(values).__name__}. "
-            "For an argparse namespace or a dataclass, pass vars(it)."
-        )
-    return dict(_flatten(values, ""))
 
 
 def metadata(plugin: str, content: bytes = b"") -> dict[str, Any]:
@@ -103,21 +116,3 @@ def _float32(value: float) -> bytes:
 
 def _single(**value: Any) -> bytes:
     return bytes(Summary(value=[value]).SerializeToString())
-
-
-def _flatten(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, HParam]]:
-    for key, value in values.items():
-        name = prefix + valid(str(key))
-        if getattr(value, "shape", None) == ():
-            value = value.item() if hasattr(value, "item") else np.asarray(value).item()
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{name}/")
-        elif isinstance(value, bool):
-            yield name, value
-        # The tab holds float64s and has no NaN: a 64-bit seed stays exact only as text.
-        elif (isinstance(value, float) and math.isfinite(value)) or (
-            isinstance(value, numbers.Integral) and abs(int(value)) <= 2**53
-        ):
-            yield name, float(value)
-        else:
-            yield name, valid(str(value))

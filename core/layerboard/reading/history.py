@@ -11,8 +11,9 @@ from google.protobuf.message import DecodeError
 
 from layerboard.format import codec, histograms, messages, records
 from layerboard.format.histograms import SAMPLE_MARK, Batch
+from layerboard.format.hparams import HParam
 from layerboard.format.messages import Event, HParamsData
-from layerboard.format.summaries import HPARAMS_TAG, HParam
+from layerboard.format.summaries import HPARAMS_TAG
 from layerboard.model.arrays import Array
 from layerboard.model.names import text_of
 from layerboard.model.tables import Model, Table

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from layerboard.format.summaries import HParam
+from layerboard.format.hparams import HParam
 
 
 def differing(hparams: Sequence[Mapping[str, HParam]]) -> list[str]:

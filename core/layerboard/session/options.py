@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from layerboard.diagnosis.finding import RULES, Finding
 from layerboard.diagnosis.ignoring import rule_of
-from layerboard.format.summaries import HParam, flatten_hparams
+from layerboard.format.hparams import HParam, flatten_hparams
 from layerboard.model.kinds import CHOICES, DEFAULT_KINDS
 from layerboard.session.tracker import adapted
 from layerboard.storage.files import checked_folder
@@ -26,7 +26,7 @@ class Keywords(TypedDict, total=False):
     include: Pattern | Iterable[Pattern] | None
     exclude: Pattern | Iterable[Pattern] | None
     kinds: str | Iterable[str] | None
-    hparams: Mapping[str, Any] | None
+    hparams: Any
     layer_scalars: bool
     replay: bool
     strict: bool

@@ -17,6 +17,7 @@ from layerboard.session.options import Options
 from layerboard.session.output import Output
 from layerboard.session.signals import Signals
 from layerboard.session.tracker import Tracker
+from layerboard.storage.off import Discard
 from layerboard.tensors import Scalar
 from layerboard.writer import SessionWriter
 
@@ -26,7 +27,9 @@ _LONGEST_WAIT_SECONDS = 0.25
 
 class Recording:
     def __init__(self, destination: Output, options: Options, notices: Notices) -> None:
-        self.writer = SessionWriter(destination, notices)
+        self.writer = SessionWriter(
+            destination if options.enabled else Discard(destination.folder), notices
+        )
         self.log = RunLog(destination, options.layer_scalars)
         self.search = NanSearch(options.trace_nan)
         self.signals = Signals()

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from layerboard.format import stretches
+from layerboard.format.hparams import HParam
 from layerboard.format.stretches import Stretch
-from layerboard.format.summaries import HParam
 from layerboard.reading.history import History
 from layerboard.storage import files
 

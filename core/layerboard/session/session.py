@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from layerboard.diagnosis.finding import Finding
 from layerboard.format.graph import encode_graph
+from layerboard.format.hparams import flatten_hparams
 from layerboard.format.stretches import Stretch
-from layerboard.format.summaries import flatten_hparams
 from layerboard.model.kinds import KINDS
 from layerboard.model.layers import Call, Layer
 from layerboard.model.names import valid

@@ -4,6 +4,7 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from layerboard import lifetime
@@ -12,7 +13,7 @@ from layerboard.model.tables import Table
 from layerboard.notices import Notices
 from layerboard.tensors import Scalar
 
-_FINDINGS = "layerboard/findings"
+_FINDINGS, _STEP = "layerboard/findings", "layerboard/step"
 # MLflow refuses a whole call if one name has any of these.
 _REFUSED = re.compile(r"[^\w./ -]")
 
@@ -68,9 +69,16 @@ def adapted(on_metrics: Callable[..., object]) -> Callable[..., object]:
 
 def _log_to_wandb(metrics: dict[str, float], step: int) -> None:
     wandb: Any = importlib.import_module("wandb")
-    metrics = {**metrics, "layerboard/step": step}
+    run, row = wandb.run, {**metrics, _STEP: step}
+    for name in metrics if run else ():
+        _chart_by_our_step(run.dir, name)
     # wandb drops a step below its own count, which every `log` without a step raises by one.
-    if wandb.run and (wandb.run.settings.mode == "shared" or wandb.run.step > step):
-        wandb.log(metrics, commit=False)
+    if run and (run.settings.mode == "shared" or run.step > step):
+        wandb.log(row, commit=False)
     else:
-        wandb.log(metrics, step=step)
+        wandb.log(row, step=step)
+
+
+@lru_cache(maxsize=1 << 14)
+def _chart_by_our_step(run_folder: str, name: str) -> None:
+    sys.modules["wandb"].define_metric(name, step_metric=_STEP)

@@ -2,12 +2,13 @@
 
 import math
 import os
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from layerboard.model.arrays import Array
+from layerboard.notices import say
 from layerboard.stats.body import PROBE_SIZE, probe_positions
 from layerboard.stats.reading import Body, Reading
 from layerboard.stats.sampling import HostSample, sample_shape, update_stride
@@ -19,8 +20,11 @@ _FORMATS = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
 Source = Array | int
 
 
+_IS_UNWANTED = os.environ.get("LAYERBOARD_KERNEL") == "numpy"
+
+
 def _load_kernel() -> Any:
-    if os.environ.get("LAYERBOARD_KERNEL") == "numpy":
+    if _IS_UNWANTED:
         return None
     try:
         from layerboard.stats import _kernel
@@ -30,11 +34,22 @@ def _load_kernel() -> Any:
 
 
 kernel = _load_kernel()
+_IS_MISSING = kernel is None and not _IS_UNWANTED
+
+
+@cache
+def _say_it_is_missing() -> None:
+    say(
+        "this install has no C kernel, so NumPy computes the statistics, which is slower. Install "
+        "a C compiler and reinstall layerboard, or set LAYERBOARD_KERNEL=numpy to hide this."
+    )
 
 
 @lru_cache(maxsize=4096)
 def plan_for(shape: tuple[int, ...], dtype: str, unit_axis: int | None) -> "Plan | None":
     """The plan for such arrays, if the kernel can read them."""
+    if _IS_MISSING:
+        _say_it_is_missing()
     readable = kernel and dtype in _FORMATS and math.prod(shape)
     return Plan(tuple(shape), dtype, unit_axis) if readable else None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -63,8 +64,13 @@ def absolute(path: str) -> str:
         return path
 
 
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if is_remote(folder) else os.path.join(folder, name)
+def join(folder: str, *names: str) -> str:
+    """A URL is joined by `/`, on Windows too."""
+    return posixpath.join(folder, *names) if is_remote(folder) else os.path.join(folder, *names)
+
+
+def split(path: str) -> tuple[str, str]:
+    return posixpath.split(path) if is_remote(path) else os.path.split(path)
 
 
 def subfolders(folder: str) -> list[str]:
@@ -93,8 +99,8 @@ def run_files(path: str) -> dict[str, int]:
 def run_folders(root: str) -> list[str]:
     """Every folder at or under `root` that holds events, with `run_2` before `run_10`."""
     if is_remote(root):
-        split = (url.rpartition("/") for url in remote.files_under(root) if url != root)
-        folders = {folder for folder, _, name in split if _holds_events(folder, name)}
+        parts = (url.rpartition("/") for url in remote.files_under(root) if url != root)
+        folders = {folder for folder, _, name in parts if _holds_events(folder, name)}
     else:
         folders = set(_local_run_folders(root))
     return sorted(folders, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
@@ -102,6 +108,16 @@ def run_folders(root: str) -> list[str]:
 
 def open_file(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
     return remote.opened(path) if is_remote(path) else open(path, "rb")
+
+
+def write(path: str, content: bytes) -> None:
+    """Write a whole file, and make its folder."""
+    if is_remote(path):
+        remote.upload(path, content)
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(content)
 
 
 def _event_sizes(folder: str) -> dict[str, int]:

@@ -1,11 +1,10 @@
-"""Every use of something that Lightning, or torch's `SummaryWriter`, keeps private."""
+"""Every use of something that Lightning keeps private."""
 
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any
 
-from layerboard.notices import Notices, needs
+from layerboard.notices import Notices
 
 _TRAINER_PACKAGES = ("lightning.pytorch.trainer", "pytorch_lightning.trainer")
 
@@ -49,19 +48,3 @@ def is_called_by_trainer() -> bool:
 def is_compiled(module: Any) -> bool:
     """Given a compiled module, the trainer unwraps it and compiles its `training_step`."""
     return getattr(module, "_compiler_ctx", None) is not None
-
-
-def stock_writer(log_dir: str, file_writer: Callable[[], object], notices: Notices) -> Any:
-    """A `SummaryWriter` that builds summaries but has no file of its own, or else None."""
-    with needs("viewer", "tensorboard"):
-        from torch.utils.tensorboard import SummaryWriter
-
-    if not hasattr(SummaryWriter, "_get_file_writer"):
-        notices.warn(
-            "this release of torch does not let its SummaryWriter share the run's file, so only "
-            "scalars, histograms, text and single images given to logger.experiment are logged."
-        )
-        return None
-    stock: Any = SummaryWriter.__new__(SummaryWriter)
-    stock.log_dir, stock.all_writers, stock._get_file_writer = log_dir, None, file_writer
-    return stock

@@ -38,14 +38,14 @@ class Layout:
         if given:
             root = "logs" if save_dir is None else os.fspath(save_dir)
             return cls(root, name or "", version, None if sub_dir is None else os.fspath(sub_dir))
-        parent, folder = os.path.split(logdir or unused(default_folder(), _exists))
+        parent, folder = files.split(logdir or unused(default_folder(), _exists))
         if logdir and files.is_remote(logdir) and not files.is_remote(parent):  # a bare bucket
             parent, folder = logdir, ""
         return cls(parent, "", folder)
 
     @property
     def root_dir(self) -> str:
-        return os.path.join(self.save_dir, self.name)
+        return files.join(self.save_dir, self.name)
 
     @property
     def version(self) -> int | str:
@@ -58,7 +58,7 @@ class Layout:
     @property
     def log_dir(self) -> str:
         version = self.version if isinstance(self.version, str) else f"version_{self.version}"
-        path = os.path.join(self.root_dir, version, *filter(None, [self.sub_dir]))
+        path = files.join(self.root_dir, version, *filter(None, [self.sub_dir]))
         return os.path.expanduser(os.path.expandvars(path))
 
 

@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from layerboard import lifetime
+from layerboard.format.hparams import as_mapping
 from layerboard.lightning import internals
 from layerboard.lightning.callback import LayerCallback
-from layerboard.lightning.experiment import Experiment
 from layerboard.lightning.layout import STOCK_NAME, Layout
 from layerboard.lightning.namespaces import pass_as_stock_logger, pl
 from layerboard.lightning.run import HPARAMS_FILE, LoggerRun
 from layerboard.session.handle import Handle
 from layerboard.session.options import Keywords, Options
 from layerboard.session.session import Session
-from layerboard.tensors import as_scalars, as_step
+from layerboard.tensors import as_scalars, as_step, flattened
+from layerboard.writer import Writer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,8 +60,7 @@ class BoardLogger(pl.loggers.Logger, Handle):
         parsed = Options.parse(ours)
         self._prefix = prefix + self.LOGGER_JOIN_CHAR if prefix else ""
         self._layout = Layout.of(parsed.logdir, save_dir, name, version, sub_dir)
-        self._run = LoggerRun(self._layout, parsed, dict(options.get("hparams") or {}))
-        self._experiment = Experiment(self._run)
+        self._run = LoggerRun(self._layout, parsed, dict(as_mapping(options.get("hparams") or {})))
         self._has_trainer = False
         pass_as_stock_logger(BoardLogger)
         lifetime.at_exit(self._run.flush)
@@ -99,10 +99,10 @@ class BoardLogger(pl.loggers.Logger, Handle):
         self._run.hparams = values
 
     @property
-    def experiment(self) -> Experiment:
+    def experiment(self) -> Writer:
         """Has the methods of `SummaryWriter`."""
         self._attach(internals.calling_trainer())
-        return self._experiment
+        return self._session.writer
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         session = self._session
@@ -110,7 +110,7 @@ class BoardLogger(pl.loggers.Logger, Handle):
             return
         session.open()
         at = as_step(step or 0, "step") + self._run.offset
-        session.log(at, as_scalars(_flat(metrics, self._prefix)))
+        session.log(at, as_scalars(flattened(metrics, self._prefix)))
 
     def log_hyperparams(
         self,
@@ -118,12 +118,12 @@ class BoardLogger(pl.loggers.Logger, Handle):
         metrics: Any = None,
         step: int | None = None,
     ) -> None:
-        self.hparams.update(vars(params) if isinstance(params, Namespace) else params or {})
+        self.hparams.update(as_mapping(params or {}))
         self._run.has_new_hparams = True
         if metrics is not None:
             named = metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics}
             for name, value in named.items():
-                self._experiment.add_scalar(self._prefix + name, value, step)
+                self._session.writer.add_scalar(self._prefix + name, value, step)
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """The graph comes from the first training batch, so this only finds the trainer."""
@@ -158,11 +158,3 @@ class BoardLogger(pl.loggers.Logger, Handle):
         if not any(each.logger is self for each in ours):
             # Last, so that the final weights are those that other callbacks leave.
             trainer.callbacks.append(LayerCallback(self, self._run))
-
-
-def _flat(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in metrics.items():
-        nested = isinstance(value, Mapping)
-        flat |= _flat(value, f"{prefix}{name}/") if nested else {f"{prefix}{name}": value}
-    return flat

@@ -1,6 +1,5 @@
 """What a logger and its callback share."""
 
-import os
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import fsspec
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from layerboard.format.summaries import flatten_hparams
+from layerboard.format.hparams import flatten_hparams
 from layerboard.lightning.layout import Layout
 from layerboard.lightning.namespaces import pl
 from layerboard.session.options import Options
@@ -63,7 +62,7 @@ class LoggerRun:
         if self.hparams:
             session.writer.add_hparams(self.hparams)
         with session.notices.guard(f"save {HPARAMS_FILE}"):
-            path = os.path.join(session.logdir, HPARAMS_FILE)
+            path = files.join(session.logdir, HPARAMS_FILE)
             # Saving has no time limit, as YAML takes minutes over a module.
             if stalls.ask(session.logdir, lambda: _has_place_for(path)):
                 pl.core.saving.save_hparams_to_yaml(path, self.hparams)
@@ -78,5 +77,5 @@ class _LaunchedRanks(Ranks):
 
 
 def _has_place_for(path: str) -> bool:
-    system, folder = fsspec.url_to_fs(os.path.dirname(path))
+    system, folder = fsspec.url_to_fs(files.split(path)[0])
     return bool(system.isdir(folder) and not system.exists(path))

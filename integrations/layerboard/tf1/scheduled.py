@@ -1,7 +1,6 @@
 """With a `logdir`: the ops by which a train op writes its own run."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from layerboard.session.options import Options
 from layerboard.session.ranks import Ranks
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import RunIdentity, Session
+from layerboard.storage import files
 from layerboard.tensors import Scalar
 from layerboard.tf1 import internals, user_summaries
 from layerboard.tf1.gate import call_python, our_scope
@@ -300,6 +300,6 @@ def _unused_folder(wanted: str, taken: set[str]) -> str:
     logdir, number = wanted, 1
     while logdir in taken:
         number += 1
-        logdir = os.path.join(wanted, f"train_op_{number}")
+        logdir = files.join(wanted, f"train_op_{number}")
     taken.add(logdir)
     return logdir

@@ -123,6 +123,9 @@ class Watcher(ClosableHandle):
         loop.check_schedule()
         self._session.deliver()
 
+    def _latest_step(self) -> int:
+        return self._loop.latest_step() if self._loop else self._session.step
+
     def _close(self, interrupted: bool) -> None:
         self._end(without_other_ranks=interrupted, interrupted=interrupted)
 

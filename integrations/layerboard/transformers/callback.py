@@ -18,7 +18,7 @@ from layerboard.session.callback_owner import CallbackOwner
 from layerboard.session.handle import Handle
 from layerboard.session.options import Keywords, Options
 from layerboard.session.session import Session
-from layerboard.storage.files import checked_folder
+from layerboard.storage.files import checked_folder, join
 from layerboard.tensors import as_scalars
 from transformers import TrainerCallback
 from transformers.integrations.integration_utils import rewrite_logs
@@ -118,7 +118,7 @@ class BoardCallback(TrainerCallback, Handle):  # type: ignore[misc]
     def _session_for(self, args: Any) -> Session:
         folder = self._options.logdir
         if folder is None and args is not None:
-            folder = checked_folder(os.path.join(args.output_dir, "runs", "layerboard"))
+            folder = checked_folder(join(os.fspath(args.output_dir), "runs", "layerboard"))
         if self._current is None or folder not in (None, self._current.options.logdir):
             if folder is None:
                 raise RuntimeError(
