@@ -136,9 +136,10 @@ class SampleBuilder:
             self._tokens.setdefault(layer, []).append((tokens, replayed))
 
     def divide(self, kind: str, key: TensorId, divisor: float) -> None:
-        """The tensor just given is too large by this factor, such as a loss scale."""
+        """What has been given under this key is too large by this factor, such as a loss scale."""
         if divisor != 1 and self.has(kind, key):
-            self._divided.append((self.readings[kind][key], divisor))
+            parts = self._parts.get((kind, key), [self.readings[kind][key]])
+            self._divided += [(each, divisor) for each in parts]
 
     def before_update(
         self, weights: Iterable[tuple[ParameterId, Any, bool]], replayed: bool = False
@@ -172,6 +173,7 @@ class SampleBuilder:
         """Drop what has been given of these kinds so far."""
         for kind in kinds:
             self.readings.get(kind, {}).clear()
+        self._parts = {key: parts for key, parts in self._parts.items() if key[0] not in kinds}
         if "gradients" in kinds:
             self._norm_parts, self.disconnected = [], []
         if "updates" in kinds:

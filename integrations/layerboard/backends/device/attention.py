@@ -14,7 +14,7 @@ from layerboard.backends.device.ops import Tensor
 Size = Any
 
 # So many logits are computed for one call, unless that makes too few queries for each head.
-MOST_LOGITS = 65_536
+MOST_LOGITS = 32_768
 FEWEST_QUERIES = 16
 # Models mask by adding -10,000 or less, which bfloat16 rounds to -9,984.
 _MASKING_BIAS = -9e3
@@ -50,11 +50,12 @@ def of_queries(
     allowed: Sequence[Tensor] = (),
     biases: Sequence[Tensor] = (),
     is_causal: bool = False,
+    ahead: int = 0,
 ) -> Attention:
     """Each head of `key` may serve a group of consecutive heads of `query`.
 
     `allowed` are boolean masks, and `biases` are added to the scaled logits. Any of their axes may
-    have the size 1. With `is_causal`, query i sees the keys up to i.
+    have the size 1. With `is_causal`, query i sees the keys up to i + `ahead`.
     """
     xp = library.xp
     examples, heads, length, depth = library.shape(query)
@@ -71,7 +72,7 @@ def of_queries(
         logits = logits + bias
     if is_causal:
         positions = library.arange(length)[chosen.first :: chosen.stride]
-        masks.append(positions[:, None] >= library.arange(keys)[None, :])
+        masks.append(positions[:, None] + ahead >= library.arange(keys)[None, :])
     return _masked(xp, logits, masks, examples * heads * length)
 
 
@@ -117,7 +118,8 @@ def _masked(xp: Any, logits: Tensor, masks: Sequence[Tensor], queries: Size) -> 
         logits = xp.where(mask, logits, -math.inf)
     peak = xp.amax(logits, axis=3, keepdims=True)
     # Far enough down to have no weight, yet finite, since 0 times an infinity is NaN.
-    shifted = xp.where(logits - peak < -80, -80.0, logits - peak)
+    shifted = logits - peak
+    shifted = xp.where(shifted < -80, -80.0, shifted)
     weights = xp.exp(shifted)
     total = xp.sum(weights, axis=3, keepdims=True)
     entropy = xp.log(total) - xp.sum(weights * shifted, axis=3, keepdims=True) / total

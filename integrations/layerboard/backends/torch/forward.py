@@ -11,12 +11,14 @@ from layerboard.backends.torch import internals
 from layerboard.backends.torch.autograd_graph import Edge
 from layerboard.backends.torch.batch_mixing import SequenceCall, sequence_call
 from layerboard.backends.torch.dataflow import FlowTracer
+from layerboard.backends.torch.inner_values import InnerValues
 from layerboard.backends.torch.inventory import Entry
 from layerboard.backends.torch.meter import Meter
 from layerboard.backends.torch.modes import FUSED_IN_INFERENCE, KINDS_WITH_MODES, has_modes
+from layerboard.backends.torch.output_gradients import Gradients, OutputGradients
 from layerboard.backends.torch.outputs import tensors_in
 from layerboard.backends.torch.shards import local_activation
-from layerboard.backends.torch.taps import AroundCall
+from layerboard.backends.torch.taps import AroundCall, passing_on
 from layerboard.model.tags import MOST_ACTIVATIONS
 from layerboard.notices import Notices
 from layerboard.stats.reading import Reading
@@ -26,10 +28,17 @@ class Forward:
     """Each output is measured at once, before an in-place operation can overwrite it."""
 
     def __init__(
-        self, meter: Meter | None, notices: Notices, flow: FlowTracer | None, is_root: bool
+        self,
+        meter: Meter | None,
+        notices: Notices,
+        flow: FlowTracer | None,
+        is_root: bool,
+        inner: InnerValues | None,
+        output_gradients: OutputGradients | None,
     ) -> None:
         self.readings: dict[str, list[Reading]] = {}
-        self.flow = flow
+        self.gradients: dict[str, list[Gradients]] = {}
+        self.flow, self.inner, self._output_gradients = flow, inner, output_gradients
         self.is_root = is_root
         # Whether the model was in training mode, with something to train.
         self.training = True
@@ -58,16 +67,24 @@ class Forward:
 
     def around(self, entry: Entry, module: nn.Module, args: Any, kwargs: Any) -> AroundCall:
         """Measure the output of one call of a layer."""
-        entry.was_called = True
-        if not entry.whole:
-            self.see(args)
-        elif entry.kind in KINDS_WITH_MODES:
-            self._note_mode(entry, module, args)
-        if self.flow is not None:
-            return (yield from self._traced(self.flow, entry, module, (args, kwargs)))
-        output = yield
-        self._try_to_record(entry, output)
-        return output
+        entry.was_called, inner = True, self.inner
+        is_paused = inner is not None and inner.pause()
+        try:
+            if not entry.whole:
+                self.see(args)
+            elif entry.kind in KINDS_WITH_MODES:
+                self._note_mode(entry, module, args)
+            call = (
+                inner.around(entry, module, args, kwargs, self.replaying) if inner else passing_on()
+            )
+            if self.flow is not None:
+                return (yield from self._traced(self.flow, entry, module, (args, kwargs), call))
+            output = yield from call
+            self._try_to_record(entry, output)
+            return output
+        finally:
+            if inner and is_paused:
+                inner.resume()
 
     def see(self, value: object) -> None:
         """A block that only hands these tensors on has no output of its own."""
@@ -81,11 +98,13 @@ class Forward:
             if call := sequence_call(entry.name, module, args):
                 self.sequences.append(call)
 
-    def _traced(self, flow: FlowTracer, entry: Entry, module: nn.Module, inputs: Any) -> AroundCall:
+    def _traced(
+        self, flow: FlowTracer, entry: Entry, module: nn.Module, inputs: Any, call: AroundCall
+    ) -> AroundCall:
         sources, has_children = flow.sources_of(inputs), bool(internals.children_of(module))
         fused = isinstance(module, FUSED_IN_INFERENCE) and not module.training
         with flow.paused() if fused or not has_children else contextlib.nullcontext():
-            output = yield
+            output = yield from call
         with flow.paused(), self._notices.guard("trace the model's data flow"):
             recorded = self._try_to_record(entry, output)
             if entry.whole:
@@ -120,6 +139,8 @@ class Forward:
                 if entry.output_shape is None and not tensor.is_nested:
                     entry.output_shape = (None, *tensor.shape[1:])[: tensor.ndim]
                 self._measure(entry, tensor)
+        if self._output_gradients and entry.logged:
+            self._follow(self._output_gradients, entry, output, recorded)
         return recorded
 
     def _measure(self, entry: Entry, tensor: Tensor) -> None:
@@ -131,6 +152,16 @@ class Forward:
             local = tensor if type(tensor) is Tensor else local_activation(tensor)
             readings.append(reading := self._meter.measure(local, axis))
             reading.replayed = self.replaying
+
+    def _follow(
+        self, gradients: OutputGradients, entry: Entry, output: object, tensors: list[Tensor]
+    ) -> None:
+        followed = self.gradients.setdefault(entry.name, [])
+        tensors = tensors[: MOST_ACTIVATIONS - len(followed)]
+        if self.replaying:
+            followed += [[] for _ in tensors]
+        elif tensors:
+            followed += gradients.follow(entry, output, tensors)
 
     def _unit_axis(self, entry: Entry, shape: tuple[int, ...]) -> int | None:
         if (axes := len(shape)) < 2:

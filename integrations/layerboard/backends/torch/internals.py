@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import attrgetter, or_
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -54,6 +54,8 @@ _transform = _find("torch:_C._functorch.peek_interpreter_stack", _ACTIVATIONS)
 dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", _ACTIVATIONS, int)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _ACTIVATIONS)
 top_function_mode = _find("torch.overrides:_get_current_function_mode", _ACTIVATIONS)
+without_autocast = _find("torch:_C._DisableAutocast", _ACTIVATIONS)
+running_node = _find("torch:_C._current_autograd_node", _ACTIVATIONS)
 _queue_callback = _find("torch:autograd.Variable._execution_engine.queue_callback", _NORM)
 _norms = _find("torch:_foreach_norm", _NORM)
 _wrap_step = _find("torch:optim.Optimizer.profile_hook_step", _AFTER_ERROR)
@@ -146,6 +148,15 @@ def is_real_forward() -> bool:
 
 def in_transform() -> bool:
     return _transform() is not None
+
+
+def without_override(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's that runs its own body under a function mode.
+
+    It would otherwise hand itself over to the mode whole, which then sees nothing inside it.
+    """
+    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 # ---- Stopping a replay's communication. If a name is missing, the replay fails. ----
@@ -263,6 +274,11 @@ def optimizer_depth() -> int | None:
     return sum(
         each.f_code.co_filename == file and name in each.f_code.co_name for each in _frames()
     )
+
+
+def in_module() -> bool:
+    """Whether any module is being called on this thread."""
+    return any(each.f_code.co_name == "_call_impl" for each in _frames())
 
 
 def stepping_scaler() -> "torch.amp.GradScaler | None":

@@ -84,6 +84,8 @@ class Inventory:
         # Held strongly, so that the final weights can be written when the model dies.
         self.weights: list[Weight] = []
         self.has_scripted_blocks = False
+        # The names of the layers that have logged attention, experts or a tap.
+        self.with_inner_values: set[str] = set()
         self._selection, self._omitted = selection, omitted
         self._structure: list[object] = []
         self._networks: dict[str, weakref.ref[nn.Module]] = {}
@@ -146,7 +148,7 @@ class Inventory:
 
     def layers(self, trainable: set[int]) -> list[Layer]:
         """The logged layers that have something to show."""
-        owned: dict[str, list[Parameter]] = {}
+        owned: dict[str, list[Parameter]] = {name: [] for name in self.with_inner_values}
         for (layer, name), tensor, _ in self.weights:
             dtype = DTYPE_NAMES[tensor.dtype]
             parameter = Parameter(name, tuple(tensor.shape), dtype, id(tensor) in trainable)

@@ -62,7 +62,8 @@ class LossScale:
             self._notices.warn(
                 f"the gradients shrank {divisor:,.0f} times between backward() and the update, as "
                 "under a loss scaler, but none was found. So layerboard/gradient_norm is read at "
-                "the update, after any clipping. With a GradScaler, call scaler.step(optimizer)."
+                "the update, after any clipping, and any activation_gradients are left out. With a "
+                "GradScaler, call scaler.step(optimizer)."
             )
         return self.is_unknown
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from layerboard.backends.torch.inventory import Entry
@@ -9,6 +10,14 @@ from layerboard.backends.torch.inventory import Entry
 # In inference these take a fused path, with other rounding, unless a function mode is active.
 FUSED_IN_INFERENCE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 KINDS_WITH_MODES = frozenset({"dropout", "normalization", "recurrent", "attention"})
+
+
+def may_be_fused(module: nn.Module, args: Any) -> bool:
+    if module.training or not isinstance(module, FUSED_IN_INFERENCE):
+        return False
+    if not isinstance(module, nn.MultiheadAttention) or not torch.is_grad_enabled():
+        return True
+    return not any(getattr(e, "requires_grad", False) for e in (*args[:3], *module.parameters()))
 
 
 def has_modes(entry: Entry, module: nn.Module) -> bool:

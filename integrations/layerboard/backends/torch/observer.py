@@ -1,6 +1,7 @@
 """Following the calls of a model's modules during a sampled step."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,20 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerboard import tapping
 from layerboard.backends.torch import collectives, internals, replay, taps
 from layerboard.backends.torch.backward import BackwardWatch
 from layerboard.backends.torch.dataflow import FlowTracer
 from layerboard.backends.torch.forward import Forward
+from layerboard.backends.torch.inner_values import Addition, InnerValues, Survey
 from layerboard.backends.torch.inventory import Entry, Inventory
 from layerboard.backends.torch.meter import Meter
+from layerboard.backends.torch.output_gradients import OutputGradients
 from layerboard.backends.torch.outputs import tensors_in
 from layerboard.backends.torch.passes import Activations, Passes, activations_of
 from layerboard.backends.torch.surroundings import Surroundings
-from layerboard.backends.torch.taps import AroundCall
+from layerboard.backends.torch.taps import AroundCall, passing_on
 from layerboard.model.layers import ROOT, Call
 from layerboard.session.session import Session
 
 _REPLAY_REMEDY = "Its activations are left out. Pass replay=False to stop trying."
+# Of taps outside any layer, in a loop that never steps.
+_MOST_LOOSE_TAPS = 4096
+
+tapping.is_compiling = torch.compiler.is_compiling
 
 
 class _ThreadState(taps.ThreadState):
@@ -54,6 +62,13 @@ class Observer:
         self._meter = meter if session.wants("activations") else None
         self._backward, self._on_pass = backward, on_pass
         self.surroundings = None if meter is None else Surroundings(inventory, session, meter)
+        self._survey = self._output_gradients = None
+        if meter and (session.wants("attention") or session.wants("activations")):
+            self._survey = Survey(inventory, session, meter)
+        if meter and session.wants("activation_gradients"):
+            self._output_gradients = OutputGradients(meter, backward, session.notices)
+        self._loose_taps: deque[Addition] = deque(maxlen=_MOST_LOOSE_TAPS)
+        self._listening: contextlib.ExitStack | None = None
         self._passes = Passes()
         self._flow: FlowTracer | None = None
         self._count = 0
@@ -68,6 +83,8 @@ class Observer:
     def disarm(self) -> None:
         self._untap()
         self.take()
+        if self._output_gradients:
+            self._output_gradients.reset()
 
     def take(self) -> Activations:
         """The activations of the passes that have counted since the last call."""
@@ -79,6 +96,9 @@ class Observer:
     def take_passes(self) -> list[Forward]:
         forwards = self._passes.take(self.on_forward is not None, self._backward.without_effect)
         self.saw_forward |= bool(forwards)
+        if forwards and forwards[0].inner:
+            forwards[0].inner.additions += self._loose_taps
+        self._loose_taps.clear()
         if forwards and (flow := forwards[0].flow) is not None:
             self.calls, self._flow = self.calls or flow.calls, None
             self.saw_functional_dropout |= flow.saw_dropout
@@ -104,10 +124,24 @@ class Observer:
             self.saw_call = True
             if self._may_count(module) and internals.is_real_forward():
                 return self._outermost(entry, module, args, kwargs)
+            gradients = self._output_gradients
+            if gradients and entry and not entry.compiled and gradients.is_waiting():
+                return gradients.around_repetition(entry)
             return self._ignored(is_compiled=entry is None or entry.compiled)
         if entry is not None and (forward.replaying or not entry.compiled):
             return forward.around(entry, module, args, kwargs)
         return None if forward.replaying else self._compiled(forward, module, args, kwargs)
+
+    @internals.never_compiled
+    def _on_tap(self, name: str, value: Any) -> None:
+        forward = self.thread.forward
+        if self.thread.is_muted or self._survey is None:
+            return
+        if forward and forward.inner:
+            forward.inner.tap(name, value, forward.replaying)
+        # As in a training step's own code. Inside a module, that is another model's.
+        elif torch.is_grad_enabled() and internals.is_real_forward() and not internals.in_module():
+            self._loose_taps += self._survey.tap(None, name, value, replayed=False)
 
     def _may_count(self, module: nn.Module) -> bool:
         if torch.is_grad_enabled():
@@ -142,7 +176,7 @@ class Observer:
         if forward.flow is not None:
             forward.flow.name_inputs((args, kwargs))
         with self._inside(forward), forward.flow or contextlib.nullcontext():
-            output = yield from self.around(module, args, kwargs) or _passing_on()
+            output = yield from self.around(module, args, kwargs) or passing_on()
         if self.surroundings:
             self.surroundings.after_call(forward, args, kwargs, output)
         with self._session.notices.guard("follow a forward pass"):
@@ -168,7 +202,10 @@ class Observer:
             flow = FlowTracer() if is_root else self._flow or FlowTracer()
             self._flow = None if is_root else flow
         self._count += 1
-        forward = Forward(self._meter, self._session.notices, flow, is_root)
+        if self._survey:
+            self._survey.update()
+        inner, notices = InnerValues(self._survey) if self._survey else None, self._session.notices
+        forward = Forward(self._meter, notices, flow, is_root, inner, self._output_gradients)
         forward.order, forward.batch = self._count, self._backward.finished
         trains = any(each.tensor.requires_grad for each in self._inventory.weights)
         forward.training = training and trains
@@ -180,9 +217,15 @@ class Observer:
         if self._tapped is not self._inventory.entries:
             self._tapped = self._inventory.entries
             taps.add(self, self._inventory.entries)
+        if self._listening is None and internals.can_see_calls:
+            self._listening = contextlib.ExitStack()
+            self._listening.enter_context(tapping.listening(self._on_tap))
 
     def _untap(self, module: nn.Module | None = None) -> None:
         self._tapped = None
+        if module is None and self._listening:
+            self._listening.close()
+            self._listening = None
         taps.remove(self, None if module is None else map(id, module.modules()))
 
     def _compiled(self, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> AroundCall:
@@ -195,7 +238,10 @@ class Observer:
                 flow.carry_over((args, kwargs), (copied_args, copied_kwargs))
             replayed.append(inner(*copied_args, **copied_kwargs))
 
-        with flow.paused() if flow else contextlib.nullcontext():
+        with (
+            forward.inner.paused() if forward.inner else contextlib.nullcontext(),
+            flow.paused() if flow else contextlib.nullcontext(),
+        ):
             self._replay(forward, inner, run)
             if flow is None:
                 replayed.clear()
@@ -207,7 +253,12 @@ class Observer:
 
     def _replay(self, forward: Forward, module: nn.Module, run: Callable[[], object]) -> None:
         notices = self._session.notices
-        has_purpose = self._meter is not None or forward.flow is not None
+        if self._output_gradients:
+            notices.warn(
+                "activation_gradients are left out inside compiled code, whose backward pass has "
+                "no layers. To see them, train a few steps without torch.compile."
+            )
+        has_purpose = self._survey is not None or forward.flow is not None
         if not (has_purpose and self._session.options.replay) or self._inventory.is_lazy():
             return
         if reason := collectives.why_not_replayable(module):
@@ -217,7 +268,8 @@ class Observer:
             )
             return
         before = {name: list(readings) for name, readings in forward.readings.items()}
-        forward.replaying = True
+        additions = forward.inner.additions if forward.inner else []
+        forward.replaying, added = True, len(additions)
         try:
             tracing = forward.flow or contextlib.nullcontext()
             alone = collectives.forbidden()
@@ -232,6 +284,7 @@ class Observer:
             )
         except Exception as error:
             forward.readings = before
+            del additions[added:]
             notices.fail("replay a compiled module", error, _REPLAY_REMEDY)
         finally:
             forward.replaying = False
@@ -267,10 +320,6 @@ class Observer:
                 forward.reached_by.add(self._backward.finished)
             self._passes.add_reached(forwards)
             self._backward.await_end()
-
-
-def _passing_on() -> AroundCall:
-    return (yield)
 
 
 def _has_trainable(module: nn.Module) -> bool:

@@ -5,6 +5,8 @@ are not thrown away. This leaves out validation, failed passes, and steps skippe
 """
 
 from collections import Counter, deque
+from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
@@ -17,6 +19,7 @@ from layerboard.stats.reading import Reading
 _MOST_KEPT = 4096
 
 Activations = dict[OutputId, list[Reading]]
+_Value = TypeVar("_Value")
 
 
 class Passes:
@@ -78,16 +81,33 @@ class Passes:
 
 
 def activations_of(forwards: list[Forward]) -> Activations:
+    return _by_output(forwards, lambda each: each.readings)
+
+
+def output_gradients_of(forwards: list[Forward], without_effect: set[int]) -> Activations:
+    """Passes without effect, such as a gradient penalty's, count only if there are no others."""
+    found = _by_output(forwards, lambda each: each.gradients)
+    passes = {number for outputs in found.values() for each in outputs for number, _ in each}
+    counted = passes - without_effect or passes
+    return {
+        key: [reading for each in outputs for number, reading in each if number in counted]
+        for key, outputs in found.items()
+    }
+
+
+def _by_output(
+    forwards: list[Forward], values_of: Callable[[Forward], dict[str, list[_Value]]]
+) -> dict[OutputId, list[_Value]]:
     """Number each layer's outputs within a pass: a call of the root, or all up to a backward."""
-    activations: Activations = {}
+    numbered: dict[OutputId, list[_Value]] = {}
     counts: dict[str, int] = {}
     batch = None
     for forward in forwards:
         if forward.is_root or forward.batch != batch:
             counts, batch = {}, forward.batch
-        for name, readings in forward.readings.items():
-            for reading in readings:
+        for name, values in values_of(forward).items():
+            for value in values:
                 counts[name] = number = counts.get(name, -1) + 1
                 if number < MOST_ACTIVATIONS:
-                    activations.setdefault((name, number), []).append(reading)
-    return activations
+                    numbered.setdefault((name, number), []).append(value)
+    return numbered

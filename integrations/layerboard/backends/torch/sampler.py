@@ -17,7 +17,7 @@ from layerboard.backends.torch.meter import Meter
 from layerboard.backends.torch.observer import Observer
 from layerboard.backends.torch.omissions import Omissions
 from layerboard.backends.torch.optimizers import Optimizers, recent
-from layerboard.backends.torch.passes import Activations, activations_of
+from layerboard.backends.torch.passes import Activations, activations_of, output_gradients_of
 from layerboard.backends.torch.ranks import TorchRanks
 from layerboard.backends.torch.step import StepSample
 from layerboard.backends.torch.step_loss import StepLoss
@@ -116,6 +116,10 @@ class Sampler:
         with self._guard:
             forwards = self.observer.take_passes()
             self._add_activations(activations_of(forwards))
+            gradients = output_gradients_of(forwards, self.backward.without_effect)
+            self._add_activations(gradients, "activation_gradients")
+            if self._step is not None:
+                self._step.add_inner([a for e in forwards if e.inner for a in e.inner.additions])
             if self._step is not None and not self._step.stepped and self._surroundings:
                 sample = self._step.sample
                 self._surroundings.add_passes(sample, forwards, self.step_loss.terms(optimizer))
@@ -155,6 +159,7 @@ class Sampler:
                 if skipped and scale:
                     step.skip(scale)
                 step.finish(self.optimizers)
+                step.unscale_activation_gradients(self.loss_scale)
                 step.sample.facts.has_other_optimizers = len(recent()) > 1
                 self._add_evaluations(step.sample.facts)
                 self._describe(step.trainable)
@@ -212,12 +217,12 @@ class Sampler:
             final.sample.commit()
         self.step_loss.drop_probes()
 
-    def _add_activations(self, activations: Activations) -> None:
+    def _add_activations(self, activations: Activations, kind: str = "activations") -> None:
         if self._step is not None:
             sample = self._step.sample
             for key, readings in activations.items():
-                for reading in () if sample.has("activations", key) else readings:
-                    sample.add("activations", key, reading)
+                for reading in () if sample.has(kind, key) else readings:
+                    sample.add(kind, key, reading)
 
     def _add_evaluations(self, facts: Facts) -> None:
         if self.evaluations is None:
@@ -243,7 +248,8 @@ class Sampler:
 
     def _describe(self, trainable: set[int]) -> None:
         inventory, calls = self.inventory, self.observer.calls
-        state = (inventory.entries, len(calls), len(inventory.weights), trainable)
+        sizes = len(calls), len(inventory.weights), len(inventory.with_inner_values)
+        state = (inventory.entries, sizes, trainable)
         if state != self._described:
             self._described = state
             self._session.describe(inventory.layers(trainable), calls)

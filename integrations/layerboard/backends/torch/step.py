@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from layerboard.backends.torch import shards
 from layerboard.backends.torch.backward import BackwardWatch, gradient_norms
 from layerboard.backends.torch.groups import groups_of
+from layerboard.backends.torch.inner_values import Addition
 from layerboard.backends.torch.inventory import Placement, Weight
 from layerboard.backends.torch.loss_scale import LossScale
 from layerboard.backends.torch.meter import Meter
@@ -31,6 +32,7 @@ class StepSample:
         self.stepped: set[int] = set()
         self.trainable: set[int] = set()
         self._weights = weights
+        self._layers_with_inner_values: set[str] = set()
         # The ids of the parameters whose gradients are in the norm.
         self._counted: set[int] = set()
         # Rank 0 measures whole parameters, and all ranks measure distributed ones together.
@@ -50,6 +52,13 @@ class StepSample:
 
     def has_unstepped(self) -> bool:
         return len(self.stepped) < len(self._weights)
+
+    def add_inner(self, additions: list[Addition]) -> None:
+        """Of layers that an earlier optimizer's passes have not shown."""
+        for layer, add in additions:
+            if layer not in self._layers_with_inner_values:
+                add(self.sample)
+        self._layers_with_inner_values.update(layer for layer, _ in additions)
 
     def before_update(
         self,
@@ -97,6 +106,8 @@ class StepSample:
     def after_update(self, optimizer: Optimizer | None) -> None:
         held = self._held(optimizer)
         self.stepped.update(id(each.tensor) for each in held)
+        if optimizer is not None and self.sample.wants("optimizer_state"):
+            self._read_state(optimizer, held)
         self._read_updates(held)
 
     def skip(self, loss_scale: float) -> None:
@@ -112,6 +123,13 @@ class StepSample:
             self._read_updates(left)
         self.exchange()
 
+    def unscale_activation_gradients(self, scale: LossScale) -> None:
+        sample, kind = self.sample, "activation_gradients"
+        if scale.is_unknown:  # which has had its warning
+            sample.forget(kind)
+        for key in sample.readings.get(kind, ()):
+            sample.divide(kind, key, sample.facts.loss_scale or 1.0)
+
     def exchange(self) -> None:
         """Measure the distributed parameters given so far, together with the other ranks."""
         self._meter.exchange()
@@ -124,6 +142,12 @@ class StepSample:
     def _read_updates(self, weights: list[Weight]) -> None:
         self.sample.after_update((name, tensor) for name, tensor, _ in weights)
         self.exchange()
+
+    def _read_state(self, optimizer: Optimizer, weights: list[Weight]) -> None:
+        for name, weight, _ in self._measured_here(weights):
+            for key, value in optimizer.state.get(weight, {}).items():
+                if _is_moment(key, value, weight):
+                    self.sample.add("optimizer_state", (*name, str(key)), value)
 
     def _read_gradients(self, weights: list[Weight], scale: float) -> None:
         for name, tensor, placement in self._measured_here(weights):
@@ -166,6 +190,15 @@ class StepSample:
         """Trainable parameters in no optimizer that we know of."""
         left = self.trainable - self.stepped - optimizers.held()
         return [each for each in self._weights if id(each.tensor) in left] if left else []
+
+
+def _is_moment(key: object, value: object, weight: Tensor) -> bool:
+    """Not a counter, a quantized moment, or LBFGS's vector for all parameters."""
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return False
+    if value.ndim == 0:
+        return weight.ndim == 0 and key not in ("step", "mu_product", "eta", "mu")
+    return value.ndim > 1 or value.numel() <= weight.numel()
 
 
 def _same(value: Tensor | None) -> Tensor | None:

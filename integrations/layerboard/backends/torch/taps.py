@@ -22,6 +22,10 @@ from layerboard.backends.torch.internals import CALL_SLOT
 AroundCall = Generator[None, Any, Any]
 
 
+def passing_on() -> AroundCall:
+    return (yield)
+
+
 class ThreadState(threading.local):
     # Whether the tap wants no calls from this thread for now.
     is_muted = False
