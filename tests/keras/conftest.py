@@ -8,6 +8,7 @@ pytest.register_assert_rewrite(
     "tests.keras.harness",
     "tests.keras.models",
     "tests.keras.private_names",
+    "tests.keras.stock",
     "tests.keras.surroundings",
     "tests.keras.training",
 )

@@ -299,8 +299,9 @@ class Writer:
         """Lay out the Custom Scalars tab: `{category: {title: ["Multiline", tags]}}`."""
         summaries.custom_scalars(layout)  # a wrong one raises before it is kept
         merged = {name: {**self._charts.get(name, {}), **each} for name, each in layout.items()}
-        self._charts = {**self._charts, **merged}
-        self._write_charts()
+        if (charts := {**self._charts, **merged}) != self._charts:
+            self._charts = charts
+            self._write_charts()
 
     def add_custom_scalars_multilinechart(
         self, tags: Sequence[str], category: str = "default", title: str = "untitled"

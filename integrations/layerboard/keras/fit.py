@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,12 @@ from layerboard.keras.error_hooks import error_hooks
 from layerboard.keras.interception import Function, Interception, train_function_of
 from layerboard.keras.losses import Losses
 from layerboard.keras.replays import Replays
+from layerboard.keras.speed import Speed
+from layerboard.keras.stock import StockOptions
+from layerboard.keras.user_summaries import UserSummaries
 from layerboard.keras_common.capture import Capture, Captured
 from layerboard.keras_common.engine import Arguments, Engine
+from layerboard.keras_common.internals import frame_of_fit
 from layerboard.keras_common.sampler import Sampler
 from layerboard.keras_common.step_counter import StepCounter
 from layerboard.keras_common.watched import WatchedModel
@@ -44,25 +49,30 @@ class _Execution:
 class Fit:
     """Serves one `Board` until the model is compiled again, so a second `fit` traces nothing."""
 
-    def __init__(self, model: Any, session: Session) -> None:
-        self._session, self._notices = session, session.notices
+    def __init__(
+        self, model: Any, session: Session, stock: StockOptions, summaries: UserSummaries
+    ) -> None:
+        self._session, self._notices, self._stock = session, session.notices, stock
         self._watched = watched = WatchedModel(model, session)
         module = importlib.import_module(f"layerboard.keras.{watched.backend}_engine")
         self._engine: Engine = getattr(module, _ENGINES[watched.backend])(watched)
         self._counter = StepCounter(watched, self._engine)
-        self._losses = Losses(watched, self._engine, session)
+        self._losses = Losses(watched, self._engine, session, stock.update_freq)
+        self._speed = Speed(session) if stock.write_steps_per_second else None
+        self._summaries = summaries
         self._sampler = Sampler(watched, self._engine, session)
         self._replays = Replays(self._engine, self._counter, self._sampler, session)
         self._step_guard = self._notices.guard("follow a training step")
         self._loss_guard = self._notices.guard("log the loss")
-        self._is_built = False
+        self._is_built = self._has_run = False
         self._train_function = train_function_of(model)
         self._on_end: Callable[[], None] | None = None
         self._patches = contextlib.ExitStack()
         self.interception = Interception(model, self._run)
-        # If not, Keras lacks a private name, and the user has been told.
+        # If not, Keras lacks a private name or the loop is the user's own, and they have been told.
         self.follows_steps = (
-            watched.internals.has_train_function(model)
+            (self._train_function is not None or frame_of_fit() is not None)
+            and watched.internals.has_train_function(model)
             and self._counter.can_count()
             and self._engine.can_take()
         )
@@ -95,9 +105,9 @@ class Fit:
         self._session.start(self.step, self._engine.ranks, identity)
         with self._notices.guard("prepare for a `fit` that ends in an exception"):
             self._patches.enter_context(error_hooks(self._watched, self._end_early, self._end_late))
-        self._on_end = on_end
+        self._on_end, self._has_run = on_end, False
 
-    def end_epoch(self, logs: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
         with self._loss_guard:
             self._catch_up()
         values = {}
@@ -108,6 +118,19 @@ class Fit:
             except Exception:  # a callback may add anything
                 self._notices.warn(f"the epoch's {name!r} is not logged, as it is not a number.")
         self._session.log(max(self.step - 1, 0), values)
+        if charts := {
+            name: ["Multiline", [f"epoch/(val_)?{re.escape(name)}$"]]
+            for name in logs
+            if f"epoch/val_{name}" in values
+        }:
+            self._session.writer.add_custom_scalars({"Training and validation": charts})
+        self._summaries.copy()
+        if self._speed:
+            self._speed.end_epoch()
+        with self._notices.guard("log the weights as images or embeddings"):
+            if self._stock.write_images or self._stock.embeddings_freq:
+                self._engine.sync_variables()
+            self._stock.end_epoch(epoch, self.step, self._watched, self._session)
 
     def end(self) -> None:
         """Log the final weights."""
@@ -140,11 +163,11 @@ class Fit:
 
     def _catch_up(self) -> None:
         self._losses.check()
-        if not self.follows_steps:
+        if not (self.follows_steps and self._has_run):
             self._counter.set(self.step)
 
     def _run(self, function: Function, arguments: Arguments) -> Any:
-        execution = None
+        execution, self._has_run = None, True
         try:
             for each in self._engine.split(arguments):
                 execution = _Execution(each, self._counter.step, self._counter.batches)
@@ -161,10 +184,15 @@ class Fit:
             raise
         finally:
             self._engine.release()
+            self._summaries.step = None
 
     def _execute(self, function: Function, execution: _Execution) -> Any:
         needs_batches = False
         with self._step_guard:
+            self._summaries.copy()
+            self._summaries.step = execution.first_step
+            if self._speed:
+                self._speed.before_execution(execution.first_step)
             needs_batches = self._plan(execution)
         if needs_batches:  # what the data raises is not ours to catch
             execution.batches, execution.arguments = self._engine.take(execution.arguments)
@@ -273,6 +301,9 @@ class Fit:
             sampler.add(execution.captured)
         if has_updated and execution.size == 1 and (ended := sampler.end()):
             sampler.commit(ended)
+        self._summaries.copy()
+        if self._speed:
+            self._speed.after_execution(counter.step, bool(execution.due))
 
     def _note_failure(self, execution: _Execution) -> None:
         """The data has run out, or the step has raised."""

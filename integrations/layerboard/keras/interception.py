@@ -55,6 +55,26 @@ class _Wrapper:
         return self._on_call(self, arguments)
 
 
+def on_first_train_function(model: Any, action: Callable[[], None]) -> Callable[[], None]:
+    """Call `action` once `train_on_batch` has built the model and made its function.
+
+    Returns what takes the request back.
+    """
+
+    def cancel() -> None:
+        if vars(model).get("make_train_function") is make_train_function:
+            del vars(model)["make_train_function"]
+
+    def make_train_function(*args: Any, **kwargs: Any) -> Any:
+        cancel()
+        make(*args, **kwargs)
+        action()
+        return model.train_function  # which Keras 2 assigns again
+
+    make, vars(model)["make_train_function"] = model.make_train_function, make_train_function
+    return cancel
+
+
 def train_function_of(model: Any) -> Function | None:
     """The model's own, which Keras makes anew after each `compile`."""
     function: Function | None = vars(model).get("train_function")

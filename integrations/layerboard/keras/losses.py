@@ -1,8 +1,9 @@
-"""Each step's own loss. Keras reports only the epoch's running mean, so it is taken from that."""
+"""Each step's own loss and metrics, taken from the epoch's running means that Keras reports."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 from layerboard.keras_common.engine import Engine, Totals
@@ -19,11 +20,14 @@ class _Part(NamedTuple):
 
 
 class Losses:
-    def __init__(self, watched: WatchedModel, engine: Engine, session: Session) -> None:
+    def __init__(self, watched: WatchedModel, engine: Engine, session: Session, every: int) -> None:
+        """The metrics and the loss's parts are logged on each `every`th step, or with 0 on none."""
         self._watched, self._engine, self._session = watched, engine, session
-        # For each loss in the logs, where its running means are among the totals.
+        self._every, self._next_due = every, 0
+        self._others: set[str] = set()
+        # For each number in the logs, where its running means are among the totals.
         self._positions: dict[str, list[int]] | None = None
-        # The losses that have no running mean of their name, and may be one of another.
+        # Those that have no running mean of their name, and may be one of another.
         self._renamed: set[str] = set()
         self._read_totals: Callable[[], Totals] = lambda: tuple
         self._before: Totals = tuple
@@ -47,17 +51,20 @@ class Losses:
         """Log the executions since the last call as `step`. Unless `wait`, they may still run."""
         self.check()
         parts, self._parts = self._parts, []
-        losses = {
+        if is_due := bool(self._every) and step >= self._next_due:
+            self._next_due = step + self._every - step % self._every
+        values = {
             name: partial(_loss, name, positions, parts, name in self._renamed, self._engine.number)
             for name, positions in (self._positions or {}).items()
             # A total that is NaN or infinite stays so all epoch, and says nothing of later steps.
             if all(math.isfinite(parts[0].before()[at]) for at in positions)
+            and (name not in self._others or (is_due and all(name in each.logs for each in parts)))
         }
         if self._engine.is_asynchronous and not wait:
-            self._unchecked = (step, losses)
-            self._session.log(*self._unchecked, once=True)
+            self._unchecked = (step, {name: values[name] for name in values.keys() - self._others})
+            self._session.log(step, values, once=True)
         else:
-            self._session.log(step, {name: loss() for name, loss in losses.items()}, once=True)
+            self._session.log(step, {name: value() for name, value in values.items()}, once=True)
 
     def check(self) -> None:
         """Fetch the losses that were logged from the device, so that a NaN is noticed in time."""
@@ -67,17 +74,21 @@ class Losses:
 
     def _find(self, logs: Mapping[str, Any]) -> None:
         names = ["loss"] if "loss" in logs else [each for each in logs if "loss" in each.lower()]
-        self._positions = {name: [] for name in names if not _is_array(logs[name])}
+        others = [each for each in logs if self._every and each not in names]
+        self._positions = {name: [] for name in names + others if _is_number(logs[name])}
+        self._others = self._positions.keys() & others
         means = self._means()
         # Keras 3 has a mean called "loss" even where the step leaves it unused.
         used = {each.name for each in means if self._read(each)[1]}
-        self._renamed = self._positions.keys() - used
+        # A metric may be a mean that shows something else, as a perplexity does.
+        self._renamed = (self._positions.keys() - used) | self._others
         variables: list[Any] = []
         before: list[float] = []
         for name, positions in self._positions.items():
             shown = self._engine.number(logs[name]) if name in self._renamed else math.nan
             for each in means:
-                if each.name == name or _is_mean(shown, *self._read(each)):
+                is_named = each.name == name and name not in self._others
+                if is_named or _is_mean(shown, *self._read(each)):
                     positions.append(len(variables))
                     variables += [each.total, each.count]
                     before += self._initial.get(id(each), (0.0, 0.0))
@@ -85,7 +96,9 @@ class Losses:
         self._read_totals = self._engine.totals_reader(variables) if variables else lambda: tuple
 
     def _means(self) -> list[Any]:
-        metrics, mean = self._watched.model.metrics, self._watched.library.metrics.Mean
+        metrics, mean = list(self._watched.model.metrics), self._watched.library.metrics.Mean
+        # Keras 3 keeps those that were given to `compile` in one container.
+        metrics += [inner for each in metrics for inner in getattr(each, "metrics", ())]
         return list({id(each): each for each in metrics if isinstance(each, mean)}.values())
 
     def _read(self, mean: Any) -> list[float]:
@@ -119,5 +132,6 @@ def _is_mean(value: float, total: float, count: float) -> bool:
     return count > 0 and math.isclose(value, total / count, rel_tol=1e-6)
 
 
-def _is_array(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) > 0
+def _is_number(value: Any) -> bool:
+    is_text = "str" in str(getattr(value, "dtype", ""))
+    return isinstance(value, Real) or (tuple(getattr(value, "shape", [None])) == () and not is_text)

@@ -83,9 +83,18 @@ class TensorFlowEngine(TensorFlowBase):
         if any(each is None for each in plain):
             return lambda: [self.number(each) for each in variables].copy
         handles = [(each.handle, each.dtype) for each in plain]
-        return lambda: (
-            [float(read_variable(resource=each, dtype=dtype)) for each, dtype in handles].copy
-        )
+        latest: list[float] = []
+
+        def totals() -> Totals:
+            nonlocal latest
+            values = (float(read_variable(resource=each, dtype=dtype)) for each, dtype in handles)
+            # Reads are slow. If the first mean is in use and has not moved, no other has.
+            first = list(itertools.islice(values, 2))
+            if not first[-1] or first != latest[:2]:
+                latest = [*first, *values]
+            return latest.copy
+
+        return totals
 
     def _prepare(self, batch: Any, runs_optimizer: bool) -> tuple[Any, Saver]:
         """The function that replays this batch, and the saver of all that it may write."""

@@ -139,10 +139,7 @@ class Internals:
 
     def loop_of_fit(self) -> tuple[Any, Any]:
         """The `CallbackList` and the data iterator of the `fit` that called us, or Nones."""
-        frame: FrameType | None = sys._getframe()
-        while frame and not _is_fit(frame):
-            frame = frame.f_back
-        if frame is None:  # a loop of the user's own
+        if (frame := frame_of_fit()) is None:  # a loop of the user's own
             return None, None
         values, callback_list = frame.f_locals.values(), self._library.callbacks.CallbackList
         callbacks = next((each for each in values if isinstance(each, callback_list)), None)
@@ -226,6 +223,14 @@ def inherited_training() -> Any:
     state = sys.modules.get("keras.src.backend.common.global_state")
     read = getattr(state, "get_global_attribute", None)
     return getattr(read("current_call_ctx"), "training", None) if read else NotImplemented
+
+
+def frame_of_fit() -> FrameType | None:
+    """That of the Keras `fit` that has called us, if one has."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not _is_fit(frame):
+        frame = frame.f_back
+    return frame
 
 
 def is_called_by_fit() -> bool:

@@ -4,8 +4,9 @@ Where a release lacks one, the function raises, and its caller gives one warning
 not load TensorFlow, so that code for any backend can mark its functions as `unconverted`.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,3 +38,47 @@ def captures_of(function: Any) -> Iterable[tuple[Any, Any]]:
 def is_scratch(graph: Any) -> bool:
     """Whether Keras made this graph only to work out a layer's shapes."""
     return bool(graph.name.startswith("scratch_graph"))
+
+
+class LazySummaryWriter:
+    """Stands in for the `SummaryWriter` that `opened` gives, which each summary asks for anew."""
+
+    _mesh = None
+
+    def __init__(self, opened: Callable[[], Any]) -> None:
+        self._opened = opened
+
+    @property
+    def _resource(self) -> Any:
+        return self._opened()._resource
+
+    def flush(self) -> Any:
+        return self._opened().flush()
+
+
+def has_summary_writer(other_than: object) -> bool:
+    return _summary_state().writer not in (None, other_than)
+
+
+@contextlib.contextmanager
+def default_summary_writer(writer: Any, records: Callable[[], Any], step: int) -> Iterator[None]:
+    """Unlike `as_default`, this leaves alone what the user has set, before it or meanwhile."""
+    state = _summary_state()
+    ours = {
+        "writer": writer,
+        "step": step,
+        "is_recording": lambda: state.writer is not writer or records(),
+    }
+    for name, value in ours.items():
+        if getattr(state, name) is None:
+            setattr(state, name, value)
+    try:
+        yield
+    finally:
+        for name, value in ours.items():
+            if getattr(state, name) is value:
+                setattr(state, name, None)
+
+
+def _summary_state() -> Any:
+    return sys.modules["tensorflow.python.ops.summary_ops_v2"]._summary_state
