@@ -1,7 +1,7 @@
 """An LSTM reads a digit row by row, and a softmax head names it.
 
-`head/activations` shows the predictions. The cell runs inside a loop, so it has weights, gradients
-and updates, and a notice says that its output cannot be read.
+`head/activations` shows the predictions. The cell runs inside a loop, and its activations are what
+the head reads of it: the final state.
 """
 
 import os

@@ -1,5 +1,6 @@
 """`optimize_loss` and `create_train_op` beside tf-slim's."""
 
+import importlib
 import inspect
 
 import numpy as np
@@ -162,7 +163,11 @@ def test_the_signatures_are_the_classic_ones(slim):
         (ours.optimize_loss, slim.optimize_loss),
         (ours.create_train_op, slim.learning.create_train_op),
     ):
-        *classic, _ = inspect.signature(mine).parameters.values()
+        classic = [
+            p
+            for p in inspect.signature(mine).parameters.values()
+            if p.kind == p.POSITIONAL_OR_KEYWORD
+        ]
         expected = inspect.signature(theirs).parameters.values()
         assert [(p.name, p.default) for p in classic] == [(p.name, p.default) for p in expected]
 
@@ -222,24 +227,65 @@ def test_a_nan_loss_raises_and_leaves_the_weights_alone():
         assert_identical([session.run(weights)], [values(3)])
 
 
-@pytest.mark.parametrize("function", ["optimize_loss", "create_train_op"])
-def test_a_row_looked_up_four_times_has_norm_four_and_is_clipped_by_it(function):
+@pytest.mark.parametrize(
+    ("call", "changes"),
+    [
+        (call_optimize_loss, {"clip_gradients": 0.25}),
+        (call_create_train_op, {"clip_gradient_norm": 0.25}),
+    ],
+)
+def test_repeated_rows_are_clipped_as_slim_clips_them(slim, call, changes):
+    def model():
+        return mean_square(5 * tf.gather(variable(5, 4), [3, 3, 0, 3, 1, 0])), None
+
+    is_slims = call is call_create_train_op
+    mine = ours.create_train_op if is_slims else ours.optimize_loss
+    theirs = slim.learning.create_train_op if is_slims else slim.optimize_loss
+    # The logged norms are the true ones, so only the training is compared.
+    results = [outcome(call(each, lambda: changes), model)[:2] for each in (mine, theirs)]
+    assert_same(*results)
+
+
+def test_the_logged_norm_of_a_row_looked_up_four_times_is_four():
     table = tf.Variable(tf.zeros([10, 1]), name="table")
     loss = tf.reduce_sum(tf.gather(table, [2, 2, 2, 2]))
-    descent = tf.train.GradientDescentOptimizer(1.0)
-    if function == "optimize_loss":
-        train_op = ours.optimize_loss(loss, None, None, descent, clip_gradients=3.0)
-        expected = {"OptimizeLoss/global_norm/gradient_norm": 4}
-    else:
-        train_op = ours.create_train_op(
-            loss, descent, clip_gradient_norm=3.0, summarize_gradients=True
-        )
-        expected = {"summarize_grads/table_gradient_norm": 3}
+    train_op = ours.optimize_loss(loss, None, 1.0, "SGD", clip_gradients=3.0)
     with started() as session:
         summary = tf.Summary.FromString(session.run([tf.summary.merge_all(), train_op])[0])
-        assert session.run(table)[2, 0] == -3
+        assert session.run(table)[2, 0] == -4  # by the original's count, the norm is 2
     scalars = {each.tag: each.simple_value for each in summary.value}
-    assert (expected | {"layerboard/gradient_norm": 4}).items() <= scalars.items()
+    assert (
+        scalars["OptimizeLoss/global_norm/gradient_norm"]
+        == scalars["layerboard/gradient_norm"]
+        == 4
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords"),
+    [
+        ((), {"transform_grads_fn": halved, "summarize_gradients": True}),
+        ((None, None, None, halved), {}),
+        ((None, None, None, None, True, tf.train.Optimizer.GATE_OP, None, False, False), {}),
+    ],
+)
+def test_create_train_op_also_does_what_contrib_training_does(slim, arguments, keywords):
+    def build(function):
+        return lambda loss: function(loss, tf.train.AdamOptimizer(0.1), *arguments, **keywords)
+
+    theirs = importlib.import_module("tf_slim.training.training").create_train_op
+    assert_same(outcome(build(ours.create_train_op)), outcome(build(theirs)))
+
+
+def test_switched_off_the_graph_is_slim_s_and_merge_all_can_be_fetched(slim):
+    mine = outcome(call_optimize_loss(ours.optimize_loss, dict, logdir="run", enabled=False))
+    assert_same(mine, outcome(call_optimize_loss(slim.optimize_loss, dict)))
+    ours.summarize_layers(loss := network(), enabled=False)
+    train_op = tf.train.AdamOptimizer().minimize(loss)
+    assert not [op for op in train_op.graph.get_operations() if "PyFunc" in op.type]
+    with started() as session:
+        assert session.run([tf.summary.merge_all(), train_op])[0] == b""
+    assert ours.watcher_of(train_op).findings == []
 
 
 def test_a_classic_histogram_takes_nan():

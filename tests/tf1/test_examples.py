@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import layerboard
-from layerboard import LayerboardWarning
 from tests.support.tensorboard_readers import python_reader
 
 DATA = {"(data)/inputs", "(data)/targets"}
@@ -61,11 +60,9 @@ def test_convolutions(capsys):
 
 
 def test_recurrent(capsys):
-    with pytest.warns(LayerboardWarning, match="output of rnn.lstm_cell"):
-        assert run_example("recurrent", capsys) > 0.7
+    assert run_example("recurrent", capsys) > 0.7
     run = layerboard.read("logs/recurrent")
-    cell = tags("rnn.lstm_cell") - {"rnn.lstm_cell/activations"}
-    assert set(run.histograms) == tags("head") | cell
+    assert set(run.histograms) == tags("head") | tags("rnn.lstm_cell")
     assert run.stats["head/activations"].mean == pytest.approx(0.1)
     assert [(each.kind, each.activation) for each in run.layers] == [
         ("recurrent", None),

@@ -216,6 +216,24 @@ def test_an_unrolled_cell_has_its_output_for_each_step():
     assert summarized(outputs[0] + outputs[1], expected).layers[0].kind == "recurrent"
 
 
+@pytest.mark.usefixtures("control_flow")
+@pytest.mark.parametrize("control_flow", ["v1", "v2"], indirect=True)
+def test_a_cell_in_a_loop_has_the_sequence_or_the_state_that_the_loss_reads():
+    cells, x = tf.nn.rnn_cell, inputs(2, 5, 4)
+    sequence, _ = tf.nn.dynamic_rnn(cells.GRUCell(3), x, dtype=tf.float32, scope="low")
+    both, _ = tf.nn.bidirectional_dynamic_rnn(
+        cells.BasicRNNCell(2), cells.BasicRNNCell(2), sequence, dtype=tf.float32, scope="both"
+    )
+    _, state = tf.nn.dynamic_rnn(cells.LSTMCell(3), tf.concat(both, -1), dtype=tf.float32)
+    expected = {
+        "low.gru_cell/activations": sequence,
+        "both.fw.basic_rnn_cell/activations": both[0],
+        "rnn.lstm_cell/activations": state.h,
+    }
+    run = summarized(state.h + state.c, expected)
+    assert run.stats["both.bw.basic_rnn_cell/activations"].count[0] == 20
+
+
 def test_a_kernel_may_be_masked_or_normalized_before_its_product():
     x, expected = inputs(2, 4), {}
     for name, change in {

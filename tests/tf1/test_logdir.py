@@ -37,7 +37,7 @@ def ops_run_by(session, fetch):
 
 def test_an_unsampled_step_calls_no_python_and_makes_no_summary():
     loss, _ = linear_loss()
-    tf.summary.scalar("root", tf.sqrt(loss))
+    tf.summary.histogram("root", tf.sqrt(loss))
     train_op = writing(loss, every=2)
     with started() as session:
         sampled, unsampled = ops_run_by(session, train_op), ops_run_by(session, train_op)
@@ -142,14 +142,31 @@ def test_the_user_s_summaries_are_written_whether_made_before_or_after():
         losses = np.array([session.run(train_op, {scale: 3}) for _ in range(3)])
         run = finished(train_op, session)
         assert session.run(tf.train.get_global_step()) == 3
-    assert run.scalars["loss"].values == pytest.approx(6 * losses[::2])
-    assert run.scalars["returned"].values == pytest.approx(losses[::2])
+    assert run.scalars["loss"].values == pytest.approx(6 * losses)
+    assert run.scalars["returned"].values == pytest.approx(losses)
     assert_logged(run, "doubled", 0, 2 * values(4, 3))
     assert steps_of(run, "summarize_grads/linear/Variable_gradient_norm") == [0, 2]
     assert "summarize_grads/linear/Variable_gradient" in run.histograms
     (file,) = os.scandir("run")
     tags = [value.tag for e in tf.train.summary_iterator(file.path) for value in e.summary.value]
     assert tags.count("note") == sum(tag.startswith("picture/image") for tag in tags) == 2
+
+
+@pytest.mark.parametrize("use_resource", [True, False])
+def test_the_user_s_scalars_have_every_step_and_the_weights_before_its_update(use_resource):
+    loss, _ = linear_loss(use_resource)
+    weights = tf.trainable_variables()[0]
+    tf.summary.scalar("total", tf.reduce_sum(weights))
+    train_op, expected = writing(loss, tf.train.get_or_create_global_step(), every=5), []
+    for _ in range(2):  # the second session begins another run
+        with started() as session:
+            for _ in range(12):
+                expected.append(session.run(weights).sum())
+                session.run(train_op)
+            run = finished(train_op, session)
+        assert steps_of(run, "total") == list(range(12))
+        assert run.scalars["total"].values == pytest.approx(expected[:12], 1e-5)
+        assert steps_of(run, "OptimizeLoss/loss") == [0, 5, 10]
 
 
 def test_summaries_that_the_step_cannot_give_are_skipped_with_a_notice():
@@ -270,6 +287,23 @@ def test_summarize_layers_has_the_norm_from_before_the_user_s_clipping(clip, cli
     assert run.scalars["layerboard/gradient_norm"].values == pytest.approx([5])
     assert_logged(run, "dense/weights/gradients", 0, [clipped[0]])
     assert_logged(run, "table/weights/gradients", 0, [0, clipped[1]])
+
+
+@pytest.mark.parametrize(
+    ("change", "clipping", "knows_norm"),
+    [
+        (lambda each: each, "before", True),
+        (lambda each: tf.clip_by_norm(each, 1.0, name="limited"), "after", False),
+        (lambda each: each / tf.maximum(tf.norm(each), 1.0), "after", False),
+    ],
+)
+def test_pairs_that_were_changed_in_any_way_are_not_called_unclipped(change, clipping, knows_norm):
+    loss, optimizer = tf.reduce_sum(3 * variable(2, name="w")), tf.train.AdamOptimizer()
+    computed = optimizer.compute_gradients(loss, gate_gradients=optimizer.GATE_GRAPH)
+    pairs = [(change(gradient), each) for gradient, each in computed]
+    summarize_layers(loss, pairs, logdir="run", strict=True)
+    run = trained(optimizer.apply_gradients(pairs))
+    assert (run.clipping, run._tables[0].facts.norm_before_clipping) == (clipping, knows_norm)
 
 
 def test_summarize_layers_asks_for_the_pairs_of_a_gradient_that_it_cannot_see():

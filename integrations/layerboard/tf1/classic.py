@@ -136,16 +136,20 @@ def create_train_op(
     global_step: Any = _GRAPH_STEP,
     update_ops: Iterable[tf.Operation] | None = None,
     variables_to_train: Sequence[tf.Variable] | None = None,
-    clip_gradient_norm: float = 0,
+    clip_gradient_norm: float | Callable[[Pairs], Pairs] | None = 0,
     summarize_gradients: bool = False,
     gate_gradients: int = tf.train.Optimizer.GATE_OP,
     aggregation_method: Any = None,
     colocate_gradients_with_ops: bool = False,
-    gradient_multipliers: dict[Any, Any] | None = None,
+    gradient_multipliers: dict[Any, Any] | bool | None = None,
     check_numerics: bool = True,
+    *,
+    transform_grads_fn: Callable[[Pairs], Pairs] | None = None,
     **options: "Unpack[Keywords]",
 ) -> tf.Tensor:
     """Build a train op as `slim.learning.create_train_op` did, and summarize every layer.
+
+    It also takes the arguments of `tf.contrib.training.create_train_op`, by name or by position.
 
     Args:
         total_loss: What to minimize.
@@ -161,6 +165,7 @@ def create_train_op(
         colocate_gradients_with_ops: See above.
         gradient_multipliers: Factors, by variable or by `variable.op.name`.
         check_numerics: Raise `InvalidArgumentError` on a non-finite loss, before the update.
+        transform_grads_fn: From the (gradient, variable) pairs to those that are applied.
         **options: layerboard's, as for `optimize_loss`.
 
     Returns:
@@ -171,6 +176,13 @@ def create_train_op(
     """
     parsed = parse_options(options)
     loss = checked_loss(total_loss, "create_train_op")
+    # The two functions differ in their sixth and their eleventh argument.
+    if callable(clip_gradient_norm):
+        if transform_grads_fn:
+            raise TypeError("transform_grads_fn is given twice: by name, and as the sixth argument")
+        transform_grads_fn, clip_gradient_norm = clip_gradient_norm, None
+    if isinstance(gradient_multipliers, bool):
+        check_numerics, gradient_multipliers = gradient_multipliers, None
     with loss.graph.as_default():
         if isinstance(global_step, int) and global_step == _GRAPH_STEP:
             global_step = tf.train.get_or_create_global_step()
@@ -187,9 +199,11 @@ def create_train_op(
             with tf.name_scope("multiply_grads"):
                 pairs = gradients.multiplied(pairs, gradient_multipliers, lambda each: each.op.name)
         unclipped = pairs
-        if clip_gradient_norm > 0:
+        if clip_gradient_norm is not None and clip_gradient_norm > 0:
             with tf.name_scope("clip_grads"):
                 pairs = gradients.clipped_each(pairs, clip_gradient_norm)
+        if transform_grads_fn:
+            pairs = list(transform_grads_fn(list(pairs)))
         earlier_summaries = len(tf.get_collection(tf.GraphKeys.SUMMARIES))
         if summarize_gradients:
             with tf.name_scope("summarize_grads"):

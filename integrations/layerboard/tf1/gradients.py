@@ -1,7 +1,7 @@
 """What the classic functions do to gradients, and the summaries that they make of them.
 
-A sparse gradient may name one row several times. Its norm is taken after those are summed, which
-`tf.contrib` and tf-slim did not do.
+A sparse gradient may name one row several times. The norm that is logged is taken after those are
+summed. Clipping counts each apart, as `tf.contrib` and tf-slim did, or training would differ.
 """
 
 import re
@@ -21,6 +21,7 @@ _CLIPPING = re.compile(
     r"(.*/)?clip_by_(global_norm|norm|average_norm|value)(_\d+)?"
     r"(/(mul(_\d+)?|truediv(_\d+)?|Minimum|_\d+))?"
 )
+_BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 
 def plain(losses: Sequence[tf.Tensor], variables: list[tf.Variable]) -> Pairs:
@@ -53,6 +54,17 @@ def before_clipping(pairs: Pairs) -> Pairs | None:
     return _changed(pairs, lambda gradient, _: source(gradient)) if is_clipped else None
 
 
+def are_as_computed(pairs: Pairs) -> bool:
+    """Whether the gradients come straight from the backward pass, to judge by their ops' names."""
+
+    def is_raw(op: tf.Operation) -> bool:
+        while op.type == "Identity" and not _BACKWARD.search(op.name):
+            op = op.inputs[0].op
+        return bool(_BACKWARD.search(op.name))
+
+    return all(is_raw(each.op) for each in tensors_of(pairs))
+
+
 def tensors_of(pairs: Pairs) -> list[tf.Tensor]:
     """The tensors that hold the gradients' values."""
     terms = tf.nest.flatten([gradient for gradient, _ in pairs])
@@ -68,10 +80,7 @@ def values_of(gradient: Gradient) -> tf.Tensor:
 
 
 def global_norm(gradients: Iterable[Gradient | None]) -> tf.Tensor:
-    values = [values_of(each) for each in gradients if each is not None]
-    if len({each.dtype for each in values}) > 1:
-        values = [tf.cast(each, tf.float64) for each in values]
-    return tf.linalg.global_norm(values)
+    return _norm_of([values_of(each) for each in gradients if each is not None])
 
 
 def with_noise(pairs: Pairs, scale: Any) -> Pairs:
@@ -101,17 +110,12 @@ def multiplied(
 
 def clipped_together(pairs: Pairs, limit: float) -> Pairs:
     gradients = [gradient for gradient, _ in pairs]
-    clipped, _ = tf.clip_by_global_norm(gradients, limit, use_norm=global_norm(gradients))
+    clipped, _ = tf.clip_by_global_norm(gradients, limit, use_norm=_norm_of(tensors_of(pairs)))
     return [(gradient, variable) for gradient, (_, variable) in zip(clipped, pairs, strict=True)]
 
 
 def clipped_each(pairs: Pairs, limit: float) -> Pairs:
-    def clip(gradient: Gradient, variable: tf.Variable) -> Gradient:
-        if isinstance(gradient, tf.IndexedSlices):
-            return clipped_together([(gradient, variable)], limit)[0][0]
-        return tf.clip_by_norm(gradient, limit)
-
-    return _changed(pairs, clip)
+    return _changed(pairs, lambda gradient, _: tf.clip_by_norm(gradient, limit))
 
 
 def summarize_values(name: str, gradient: Gradient) -> None:
@@ -120,6 +124,12 @@ def summarize_values(name: str, gradient: Gradient) -> None:
         values = tf.reshape(values_of(gradient), [-1])
         finite = tf.boolean_mask(values, tf.is_finite(values))
     tf.summary.histogram(name, finite)
+
+
+def _norm_of(values: list[tf.Tensor]) -> tf.Tensor:
+    if len({each.dtype for each in values}) > 1:
+        values = [tf.cast(each, tf.float64) for each in values]
+    return tf.linalg.global_norm(values)
 
 
 def _terms(gradients: Iterable[Gradient | None]) -> Any:

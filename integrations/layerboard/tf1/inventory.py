@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from layerboard.model.flow import nearest
 from layerboard.model.layers import Call
-from layerboard.tf1 import internals
+from layerboard.tf1 import internals, recurrence
 from layerboard.tf1.patterns import Match, Matcher
 from layerboard.tf1.subgraph import SHAPE_OPS, Subgraph, common_scope, is_inside, leaf_of, scope_of
 
@@ -21,6 +21,7 @@ _KERAS_NAMES = frozenset(
 _LIBRARY_NAMES = _KERAS_NAMES | {"weights", "depthwise_weights", "pointwise_weights", "biases"}
 # Scopes that TensorFlow's own functions open around a product.
 _INNER_SCOPES = re.compile(r"((^|/)(Tensordot|einsum|conv1d|batchnorm|while|cond)(_\d+)?)+$")
+_CELL = re.compile(r"(lstm|gru|rnn)_?cell(_\d+)?$", re.IGNORECASE)
 # Of the layers that feed one call, as along a residual stream, only the latest are recorded.
 _MOST_INPUTS = 64
 # Ops that run a function, whose tensors cannot be reached.
@@ -38,6 +39,8 @@ class GraphLayer:
     # The output of each call. It cannot be read if it is in a loop, a branch, a function or XLA.
     outputs: list[tf.Tensor] = field(default_factory=list)
     is_readable: bool = True
+    # Whether the output of the cell around it stands for its own.
+    is_part_of_cell: bool = False
     unit_axis: int = -1
     activation: str | None = None
     followed_by: str | None = None
@@ -76,6 +79,7 @@ class Inventory:
                 layer.buffers = statistics[scope_of(next(iter(layer.variables.values())).op.name)]
             _classify(layer)
             self._find_outputs(layer)
+        self._read_cells_after_their_loops()
 
     def calls(self, layers: Iterable[GraphLayer]) -> list[Call]:
         """How data flows between these layers, whatever ops lie between them.
@@ -170,6 +174,33 @@ class Inventory:
         elif ops := [op for each in variables for op in self._opaque_uses(each) if op.outputs]:
             layer.outputs, layer.is_readable = [ops[0].outputs[0]], False
 
+    def _read_cells_after_their_loops(self) -> None:
+        """What a loop returns is the output of its last layer, if that is a recurrent cell."""
+        last_in: dict[str, GraphLayer] = {}
+        for layer in (each for each in self.layers if not each.is_readable):
+            uses = (op for each in layer.variables.values() for op, _ in self._uses[each.op.name])
+            last_in |= dict.fromkeys(filter(None, map(recurrence.loop_of, uses)), layer)
+        for loop, layer in last_in.items():
+            result = recurrence.result_of(loop, self._subgraph)
+            if result is not None and is_readable(result) and (cell := self._cell_of(layer)):
+                cell.outputs = [*(cell.outputs if cell.is_readable else ()), result]
+                cell.is_readable, cell.unit_axis, cell.followed_by = True, -1, None
+
+    def _cell_of(self, layer: GraphLayer) -> GraphLayer | None:
+        """A `GRUCell` has its variables in two layers inside it, and gets one of its own."""
+        name = layer.name.rpartition(".")[0]
+        if layer.kind == "recurrent":
+            return layer
+        if not _CELL.search(name):
+            return None
+        for each in self.layers:
+            if each.name == name:
+                return each
+            each.is_part_of_cell |= each.name.startswith(f"{name}.")
+        cell = GraphLayer(name, kind="recurrent", type="RNNCell")
+        self.layers.insert(self.layers.index(layer) + 1, cell)
+        return cell
+
     def _exits(self, layer: GraphLayer) -> list[tf.Tensor]:
         """The tensors that leave the scopes in which a library's layer was called."""
         names = [each.op.name for each in layer.variables.values()]
@@ -247,5 +278,5 @@ def _classify(layer: GraphLayer) -> None:
         layer.type = "BatchNormalization" if layer.buffers else "LayerNormalization"
     elif names & {"pointwise_kernel", "pointwise_weights"}:
         layer.type = f"SeparableConv{rank - 2}D"
-    elif "recurrent_kernel" in names or re.search(r"(lstm|gru|rnn)_?cell(_\d+)?$", stem):
+    elif "recurrent_kernel" in names or _CELL.search(stem):
         layer.kind, layer.type = "recurrent", "RNNCell"

@@ -252,7 +252,7 @@ class Sampler:
         trained = {name for (name, _), gradient in self._gradients.items() if gradient is not None}
         reasons = {
             "is computed inside a loop, a branch, a function or XLA, where it cannot be read": [
-                each.name for each in self._layers if not each.is_readable
+                each.name for each in self._layers if not (each.is_readable or each.is_part_of_cell)
             ],
             "was not recognized among the ops that lead to the loss": [
                 each.name for each in self._layers if each.lacks_output and each.name in trained

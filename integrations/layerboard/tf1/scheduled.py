@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -46,9 +47,13 @@ class ScheduledMonitor(Monitor):
         # Samples that wait for their updates, by step.
         self._unfinished: dict[int, SampleBuilder] = {}
         self._is_requested = self._is_followed = self._lacks_final_weights = False
-        self._has_loss_summary = self._user_logs_loss = False
+        self._user_logs_loss = False
+        self._scalar_tags: set[str] = set()
         self._summaries_seen = 0
-        self._late_writes: list[tf.Operation] = []
+        # Fetched beside the train op: ops that write late summaries, and the user's scalars by tag.
+        self._fetches: list[tuple[str | None, internals.Fetch]] = []
+        # The latest step of each scalar that has been written.
+        self._scalar_steps: dict[str, int] = {}
 
     # ---- While the graph is built ----
 
@@ -68,8 +73,10 @@ class ScheduledMonitor(Monitor):
         self._gate = gate = StepGate(training, self._answer)
         tensors = sampler.tensors(gate.asking.read, gate.asking.admit)
         (measured,) = call_python(self._measure, [gate.answered_step, tensors])
-        written = self._write_summaries([*classic, *self._new_summaries()])
+        written = self._write_summaries(self._new_summaries(), classic)
         before = gate.asking.join(measured.op, *written)
+        if self._fetches:  # they must not see the update
+            before = tf.group(before, *(each for _, each in self._fetches))
         final_weights = sampler.weights(lambda variable: variable.read_value(), "weights")
         (self._final,) = call_python(self._write_final_weights, [gate.now(), final_weights])
         self._follow(lambda ops: before in ops, self)
@@ -95,15 +102,18 @@ class ScheduledMonitor(Monitor):
         # The train op cannot wait for summaries made after it, so they are fetched beside it.
         with self.notices.guard(_WRITE_SUMMARIES):
             if not self._graph.finalized and (late := self._new_summaries()):
-                self._late_writes += self._write_summaries(late)
+                written = self._write_summaries(late)
+                self._fetches += [(None, each) for each in written]
         super().before_run()
-        return [self._gate.step, self._gate.loss, *self._late_writes]
+        return [self._gate.step, self._gate.loss, *(each for _, each in self._fetches)]
 
     def after_run(self, results: Sequence[Any]) -> None:
         self._is_followed = self._lacks_final_weights = True
         if (step := known(int(results[0]))) is not None:
             self.run.step = step
-            self._add_loss(step, float(results[1]))
+            # Another thread may have added to the fetches since.
+            fetched = zip(self._fetches, results[2:], strict=False)
+            self._add_scalars(step, float(results[1]), {tag: v for (tag, _), v in fetched if tag})
         if not self._sessions:
             self.cause = "Call layerboard before any session has run: this one has the old graph."
             self._warn_if_unused()
@@ -120,10 +130,12 @@ class ScheduledMonitor(Monitor):
             self._is_requested = True
             super().request_sample()
 
-    def _add_loss(self, step: int, loss: float) -> None:
-        """Pass it on to the diagnosis, unless `_answer` has had it."""
+    def _add_scalars(self, step: int, loss: float, scalars: dict[str, Any]) -> None:
+        """Write the user's, and pass the loss on to the diagnosis unless `_answer` has had it."""
         with self._lock:
-            if step > self._answered_step >= 0 and not self._user_logs_loss:
+            if scalars and self.run.started:
+                self._write_once(step, user_summaries.Copies(scalars, {}, []))
+            if step > self._answered_step >= 0 and not (self._user_logs_loss or "loss" in scalars):
                 self.run.signal("loss", step, loss)
 
     def _knows_each_step(self) -> bool:
@@ -186,7 +198,7 @@ class ScheduledMonitor(Monitor):
             is_scheduled = run.is_scheduled(step) and step > self._answered_step
             self._answered_step = max(self._answered_step, step)
             is_finite = math.isfinite(question.loss)
-            if self._user_logs_loss or (is_scheduled and self._has_loss_summary):
+            if self._user_logs_loss or (is_scheduled and "loss" in self._scalar_tags):
                 run.check_loss(step, question.loss)
             elif is_scheduled or not is_finite:
                 run.log(step, {"loss": question.loss}, once=True)
@@ -219,6 +231,7 @@ class ScheduledMonitor(Monitor):
         self._commit_unfinished()
         if step < self.run.reached or step > self._answered_step:
             self._answered_step = step - 1
+            self._scalar_steps.clear()
         self.run.start(step, identity=RunIdentity(structure=self._sampler.shapes))
 
     def _measure(self, answered_step: tf.Tensor, tensors: Tensors) -> None:
@@ -272,13 +285,23 @@ class ScheduledMonitor(Monitor):
         claimed = self._state.claimed_summaries
         return [each for each in user_summaries.expanded(new) if each.name not in claimed]
 
-    def _write_summaries(self, summaries: Sequence[tf.Tensor]) -> list[tf.Operation]:
-        gate = self._gate.scheduled
+    def _write_summaries(
+        self, summaries: Sequence[tf.Tensor], classic: Sequence[tf.Tensor] = ()
+    ) -> list[tf.Operation]:
+        """The ops that write them on a sampled step. On the others, the scalars are fetched."""
+        gate, taken = self._gate.scheduled, self._sampler.tags()
         with self.notices.guard(_WRITE_SUMMARIES), our_scope(self._graph):
-            copier = user_summaries.Copier(gate, self._step_ops, self._sampler.tags())
-            copies = copier.copy(summaries, self._skip)
+            own = list(filter(user_summaries.is_one_scalar, summaries))
+            rest = [*classic, *filterfalse(user_summaries.is_one_scalar, summaries)]
+            copies = user_summaries.Copier(gate, self._step_ops, taken).copy(rest, self._skip)
+            taken = taken | copies.scalars.keys() | self._scalar_tags
+            ungated = user_summaries.Copier(None, self._step_ops, taken).copy(own, self._skip)
+            for tag, value in ungated.scalars.items():
+                number = tf.cast(value, tf.float64) * 1  # a copy, as a variable's value may change
+                self._fetches.append((tag, number))
+                copies.scalars[tag] = gate.admit(number)
+            self._scalar_tags |= copies.scalars.keys()
             if any(copies):
-                self._has_loss_summary |= "loss" in copies.scalars
                 with tf.device("/cpu:0"):  # serialized summaries are strings
                     (written,) = call_python(self._write, [self._gate.answered_step, copies])
                 return [gate.join(written.op)]
@@ -286,7 +309,14 @@ class ScheduledMonitor(Monitor):
 
     def _write(self, answered_step: tf.Tensor, copies: user_summaries.Copies) -> None:
         with self._guard(_WRITE_SUMMARIES):
-            user_summaries.write(self.run, int(answered_step), copies)
+            self._write_once(int(answered_step), copies)
+
+    def _write_once(self, step: int, copies: user_summaries.Copies) -> None:
+        """A sampled step's scalars come twice: from the graph, and as fetches."""
+        steps = self._scalar_steps
+        new = {tag: each for tag, each in copies.scalars.items() if step > steps.get(tag, -1)}
+        steps.update(dict.fromkeys(new, step))
+        user_summaries.write(self.run, step, copies._replace(scalars=new))
 
     def _skip(self, name: str, reason: str) -> None:
         self.notices.warn(

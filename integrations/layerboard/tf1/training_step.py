@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import tensorflow.compat.v1 as tf
 
 from layerboard.tf1 import replicas
-from layerboard.tf1.gradients import Pairs, before_clipping, of_all
+from layerboard.tf1.gradients import Pairs, are_as_computed, before_clipping, of_all
 
 
 @dataclass
@@ -36,8 +36,10 @@ class TrainingStep:
     @classmethod
     def given(cls, losses: Sequence[tf.Tensor], pairs: Pairs) -> "TrainingStep":
         """For pairs from `compute_gradients`, which the user may have clipped already."""
-        unclipped = before_clipping(pairs)
-        step = cls(losses[0], pairs, unclipped or pairs, "after" if unclipped else "before")
+        if are_as_computed(pairs):
+            step = cls(losses[0], pairs, pairs, "before")
+        else:
+            step = cls(losses[0], pairs, before_clipping(pairs), "after")
         step.global_step, step.other_losses = tf.train.get_global_step(), losses[1:]
         return step
 

@@ -1,7 +1,8 @@
 """Writing the user's own summary ops from the train op.
 
 An op that the train op merely waited for would run on every step. So each summary, and whatever it
-needs beyond the training step's own tensors, is copied to behind a gate.
+needs beyond the training step's own tensors, is copied to behind a gate. Scalars are copied with no
+gate, as they are written on every step.
 """
 
 import re
@@ -37,9 +38,10 @@ class _CannotCopyError(Exception):
 
 
 class Copier:
-    def __init__(self, gate: Gate, step_ops: set[tf.Operation], taken: set[str]) -> None:
+    def __init__(self, gate: Gate | None, step_ops: set[tf.Operation], taken: set[str]) -> None:
         """The `taken` tags are the layers'."""
-        self._gate, self._step_ops, self._taken = gate, step_ops, taken
+        self._admit: Callable[[tf.Tensor], tf.Tensor] = gate.admit if gate else lambda each: each
+        self._step_ops, self._taken = step_ops, taken
         self._copies: dict[str, tf.Tensor] = {}
         self._globals = {variable.op for variable in tf.global_variables()}
 
@@ -81,13 +83,13 @@ class Copier:
         op = tensor.op
         is_free = op.type.endswith("QueueV2") or (op.type == "Const" and not _pivots(op))
         if is_free or op in self._step_ops or op in self._globals:
-            return self._gate.admit(tensor)
+            return self._admit(tensor)
         if op.type in VARIABLE_OPS:
             raise _CannotCopyError(
                 f"reads the local variable {op.name}, which may not be initialized"
             )
         if op.type == "PlaceholderWithDefault" and op.inputs[0].op.type == "Const":
-            return self._gate.admit(tensor)
+            return self._admit(tensor)
         if op.type.startswith("Placeholder"):
             raise _CannotCopyError(f"needs a feed for {op.name}, which the loss does not")
         if op.type in _LOOP_EXITS:
@@ -119,6 +121,10 @@ def _pivots(op: tf.Operation) -> list[tf.Tensor]:
 
 def _sources(op: tf.Operation) -> list[tf.Tensor]:
     return [*op.inputs, *_pivots(op)]
+
+
+def is_one_scalar(summary: tf.Tensor) -> bool:
+    return summary.op.type == "ScalarSummary" and tag_of(summary.op) is not None
 
 
 def write(run: Session, step: int, copies: Copies) -> None:
