@@ -8,9 +8,9 @@ PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 
 # Keras picks its backend once per process, so the tests run as several processes.
 SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-lightning test-tf1 \
-	test-transformers test-viewer test-faults test-packaging test-interop test-devices test-diagnosis test-core test-fixtures test-numpy-path
+	test-transformers test-viewer test-faults test-packaging test-interop test-devices test-triton test-diagnosis test-core test-fixtures test-numpy-path
 
-.PHONY: test lint bench demo $(SUITES)
+.PHONY: test test-gpu lint bench demo $(SUITES)
 
 test: .venv/ready
 	$(MAKE) -j$(JOBS) --keep-going --no-print-directory lint $(SUITES)
@@ -23,8 +23,15 @@ lint: .venv/ready
 	joined=$$(mktemp -d) && trap 'rm -r $$joined' EXIT && cp -r core/layerboard integrations/layerboard $$joined \
 		&& cd $$joined && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
-$(addprefix test-,core devices diagnosis faults fixtures lightning interop packaging torch transformers viewer): test-%: .venv/ready
+$(addprefix test-,core devices diagnosis faults fixtures lightning interop packaging torch transformers triton viewer): test-%: .venv/ready
 	$(PYTEST) tests/$*
+
+test-gpu: .venv/ready
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or \
+		sys.exit(f"make test-gpu needs a CUDA GPU, and torch {torch.__version__} sees none.")'
+	$(PYTEST) tests/triton
+	TF_FORCE_GPU_ALLOW_GROWTH=true XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(PYTEST) -m gpu tests/devices tests/torch
 
 test-numpy-path: .venv/ready
 	LAYERBOARD_KERNEL=numpy $(PYTEST) tests/core tests/torch/test_contract.py

@@ -15,6 +15,8 @@ PARTS = {
     "keras-torch": ("keras_costs", {"KERAS_BACKEND": "torch"}),
     "tf1": ("tf1_costs", {"TF_USE_LEGACY_KERAS": "1"}),
     "viewer": ("viewer", {}),
+    "gpu-counts": ("gpu_counts", {}),
+    "gpu": ("gpu", {}),
 }
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(
@@ -36,7 +38,7 @@ ENVIRONMENT = {
 def main(names):
     if unknown := set(names) - set(PARTS):
         sys.exit(f"No part is named {', '.join(unknown)}. The parts are {', '.join(PARTS)}.")
-    for name in names or PARTS:
+    for name in names or [each for each in PARTS if each != "gpu"]:  # which fails without one
         module, environment = PARTS[name]
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory() as folder:

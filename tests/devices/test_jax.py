@@ -170,7 +170,7 @@ def test_a_full_block_is_reduced_in_bounded_memory():
 
     def reduce(block, *rest):
         frame, sums, body = reduction.survey(ops, block, *rest)
-        return reduction.find_result(ops, block, frame, sums, *body)
+        return reduction.find_result(ops, block, frame, sums, body)
 
     program = jax.jit(reduce).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 128e6

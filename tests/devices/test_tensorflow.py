@@ -6,6 +6,7 @@ import tensorflow as tf
 from tensorflow.python.framework import config, op_callbacks, ops
 
 from layerboard.backends.device import reduction
+from layerboard.backends.tensorflow import ops as tensorflow_ops
 from layerboard.backends.tensorflow.meter import Meter, to_numpy
 from tests.core.stats_support import assert_statistics
 from tests.devices.contract import BOTH_PATHS, MeterContract, assert_close, normal
@@ -44,12 +45,25 @@ class TestContract(MeterContract):
         monkeypatch.delattr(Meter, "_host_view")
         yield seen
 
+    def test_a_device_without_xla_gets_plain_graphs(self, monkeypatch):
+        # XLA cannot compile this operation, and fails as it does for a device that it lacks.
+        def sort(self, block):
+            return tf.ensure_shape(tf.numpy_function(np.sort, [block], block.dtype), block.shape)
+
+        monkeypatch.setattr(Meter, "_ops", type("Ops", (type(Meter._ops),), {"sort": sort})())
+        monkeypatch.setattr(tensorflow_ops, "_without_xla", failed := set())
+        for size in (3000, 9000):
+            self.test_every_distribution_at_every_magnitude(size)
+        assert len(failed) == 1
+
     def test_nothing_is_compiled_for_a_new_shape(self):
         def traces_after(*sizes):
             for size in sizes:
                 self.measured(normal(size))
             names = [name for name in vars(reduction) if name.startswith(("find_", "survey"))]
-            stages = [Meter._ops.compile(getattr(reduction, name)) for name in names]
+            stages = [
+                tensorflow_ops._graph(getattr(reduction, name), Meter._ops, True) for name in names
+            ]
             return [stage.experimental_get_tracing_count() for stage in stages]
 
         first = traces_after(101, 3001, 9001)

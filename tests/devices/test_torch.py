@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from layerboard.backends.device import batches
 from layerboard.backends.torch.meter import Meter, to_numpy
@@ -87,6 +88,8 @@ class TestContract(MeterContract):
     def test_a_gpu_is_not_waited_for(self):
         tensors = [torch.randn(shape, device="cuda") for shape in [(9, 9)] * 200 + [(5000, 1000)]]
         meter = Meter()
+        for each in tensors[-2:]:  # the kernels' self-check waits, once
+            measured(each, False, -1)
         torch.cuda.set_sync_debug_mode("error")
         try:
             readings = [meter.measure(each, -1) for each in tensors]
@@ -249,3 +252,45 @@ def test_flushing_subnormals_to_zero_breaks_nothing():
 def test_to_numpy_widens_what_numpy_lacks():
     tensor = torch.tensor([0, 2e5], requires_grad=True).bfloat16()
     assert to_numpy(tensor).tolist() == to_numpy(tensor.to_sparse()).tolist() == [0, 199_680]
+
+
+def test_work_stays_on_the_stream_that_made_the_tensor(monkeypatch):
+    """A CPU has streams in name only, which is enough to see where each operation would run."""
+    made_on, waits = {}, []
+
+    class SameStream(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            stream, result = torch.cpu.current_stream(), operation(*args, **kwargs or {})
+            for each in tree_leaves(args):
+                maker = made_on.get(id(each), (stream,))[0]
+                assert maker is stream or (stream, maker) in waits, operation
+            made_on.update({id(e): (stream, e) for e in tree_leaves(result) if torch.is_tensor(e)})
+            return result
+
+    monkeypatch.setattr(torch.cpu.Stream, "wait_stream", lambda *pair: waits.append(pair))
+    meter, side, last = Meter(on_device=True), torch.cpu.Stream(), torch.cpu.Stream()
+    with SameStream():
+        with torch.cpu.stream(side):
+            readings = [meter.measure(torch.ones(9, 9), 1)]
+            kept = meter.keep(torch.ones(9))
+        readings.append(meter.measure(torch.full((9, 9), 2.0), 1))
+        with torch.cpu.stream(last):
+            readings.append(meter.change(torch.full((9,), 4.0), kept))
+        meter.collect()
+    assert waits == [(last, side)]
+    assert [each["mean"] for each in readings] == [1, 2, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("size", [100, 1 << 20])
+def test_a_tensor_from_a_busy_stream_is_read_when_it_is_ready(size):
+    meter = Meter()
+    measured(torch.ones(size, device="cuda"), False)  # the self-check would wait
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        kept = meter.keep(tensor := torch.full((size,), 3.0, device="cuda"))
+        reading = meter.measure(tensor)
+    update = meter.change(torch.full((size,), 4.0, device="cuda"), kept)
+    meter.collect()
+    assert (reading["min"], reading["max"], update["min"], update["max"]) == (3, 3, 1, 1)

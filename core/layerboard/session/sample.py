@@ -169,6 +169,17 @@ class SampleBuilder:
                 else:
                     self.readings["updates"][key], reading.replayed = reading, replayed
 
+    def leave_out_quantized(self, weights: Sequence[ParameterId]) -> None:
+        """Say that these are not given, as what they store is not their values."""
+        if weights and self.wants("weights"):
+            more = f" and {len(weights) - 1:,} more" * (len(weights) > 1)
+            self._notices.warn(
+                f"quantized weights are left out, also of layerboard/weight_norm: "
+                f"{'/'.join(weights[0])}{more}. Their layers' activations are logged, and so are "
+                "the other parameters, such as adapters.",
+                key="quantized",
+            )
+
     def forget(self, *kinds: str) -> None:
         """Drop what has been given of these kinds so far."""
         for kind in kinds:

@@ -19,12 +19,12 @@ def check_unchanged(before: Layout, now: Layout) -> None:
         )
 
 
-def update_stride(size: int) -> int:
+def update_stride(size: int, most: int = MOST_KEPT) -> int:
     """Keep every value of the flattened weight at this stride, from the first.
 
     The stride shares no factor with any axis length, so the sample visits rows and columns evenly.
     """
-    stride = max(1, -(-size // MOST_KEPT))
+    stride = max(1, -(-size // most))
     while stride > 1 and gcd(stride, size) > 1:
         stride += 1
     return stride

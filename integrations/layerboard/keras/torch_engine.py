@@ -21,7 +21,7 @@ class TorchEngine(Engine):
 
     def __init__(self, watched: WatchedModel) -> None:
         super().__init__(watched)
-        self.meter = Meter()
+        self.meter = Meter(notices=watched.notices)
         self.eager = bool(self._model.run_eagerly or not self._model.jit_compile)
         distributed = torch.distributed
         if distributed.is_available() and distributed.is_initialized():

@@ -29,6 +29,10 @@ class Weight(NamedTuple):
     trainable: bool
     logged: bool
 
+    @property
+    def is_quantized(self) -> bool:
+        return "int" in dtype_name(self.variable.dtype) and not self.trainable
+
 
 @dataclass(eq=False)
 class Entry:

@@ -138,6 +138,8 @@ class Sampler:
     def commit(self, sample: SampleBuilder) -> None:
         watched = self._watched
         with watched.notices.guard("describe the model's layers"):
+            weights = watched.inventory.weights.values()
+            sample.leave_out_quantized([w.id for w in weights if w.logged and w.is_quantized])
             known = (watched.flow is None, [each.trainable for each in self._logged_weights()])
             if known != self._described:
                 self._described = known
@@ -194,7 +196,8 @@ class Sampler:
                 )
 
     def _logged_weights(self) -> list[Weight]:
-        return [each for each in self._watched.inventory.weights.values() if each.logged]
+        weights = self._watched.inventory.weights.values()
+        return [each for each in weights if each.logged and not each.is_quantized]
 
     def _is_meant_to_learn(self, weight: Weight) -> bool:
         """Keras's guides leave a teacher, or a network for evaluation, trainable but untrained."""

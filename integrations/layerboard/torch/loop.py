@@ -353,7 +353,12 @@ class Loop:
         if self._leader is None and self._sampler.ranks.can_sample_alone():
             if self._sampler.open_step is None:
                 self._sampler.open(self._count)
-            self._sampler.before_update(None)
+            # A second pass before any update: an optimizer would have the gradients read again.
+            accumulates = not self._is_manual and self._sampler.backward.finished > 1
+            if accumulates and self._sampler.optimizers.exists:
+                self._sampler.forget_gradients()
+            else:
+                self._sampler.before_update(None)
 
     def _after_skip(self, activations: Activations) -> None:
         """One bad batch that the loop skips is no fault, and must not take the step's place."""

@@ -19,7 +19,7 @@ import numpy as np
 from layerboard.backends.device import copies, reduction
 from layerboard.backends.device.copies import Kept
 from layerboard.backends.device.ops import TALLY_GROUP, Ops, Packed, Tensor, is_float64
-from layerboard.backends.device.reduction import RESULT_COLUMNS, Bulk, Frame, Given, Sums
+from layerboard.backends.device.reduction import RESULT_COLUMNS, Bulk, Frame, Given, Ruler, Sums
 from layerboard.stats.reading import Reading, blank_row, finite_count
 
 # The most values in a block. A float32 counts exactly up to 2**24.
@@ -57,7 +57,7 @@ class _Survey(NamedTuple):
     pieces: Sequence[Callable[[], Tensor]]
     frame: Frame
     sums: Sequence[Sums]
-    body: tuple[Tensor, Tensor]
+    body: Ruler
 
 
 class Batches:
@@ -147,21 +147,32 @@ class Batches:
         return _Survey(jobs, [lambda: block], frame, [sums], body)
 
     def _survey_pieces(self, job: _Job, tensor: Tensor, axis: int | None) -> _Survey:
-        ops, xp, stage = self._ops, self._ops.xp, self._ops.compile
+        ops, stage = self._ops, self._ops.compile
         probe, units = copies.glance(ops, tensor, axis)
         self._post_units(job, units, axis)
         positions, given = self._upload([job], probe.dtype)
         pieces = ops.pieces(tensor, BLOCK)
         lows, highs = zip(*(stage(reduction.find_extremes)(each()) for each in pieces), strict=True)
-        least, most = reduce(xp.minimum, lows), reduce(xp.maximum, highs)
-        frame = stage(reduction.find_frame)(least, most, probe, positions)
+        frame = stage(reduction.find_frame)(*self._range(lows, highs), probe, positions)
         sums = [stage(reduction.find_sums)(each(), frame) for each in pieces]
-        whole = Sums(*(sum(column[1:], column[0]) for column in zip(*sums, strict=True)))
-        bulks = (stage(reduction.find_bulk)(each(), whole) for each in pieces)
+        whole = Sums(*map(self._sum, zip(*sums, strict=True)))
+        limit = stage(reduction.find_limit)(whole)
+        bulks = (stage(reduction.find_bulk)(each(), limit) for each in pieces)
         lows, highs, inside = zip(*bulks, strict=True)
-        bulk = Bulk(reduce(xp.minimum, lows), reduce(xp.maximum, highs), sum(inside[1:], inside[0]))
+        bulk = Bulk(*self._range(lows, highs), self._sum(inside))
         body = stage(reduction.find_body)(frame, whole, bulk, given)
         return _Survey([job], pieces, frame, sums, body)
+
+    def _range(self, lows: Sequence[Tensor], highs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Over the pieces. Joining them spares launches, but would be compiled for each number."""
+        if (ops := self._ops).compiles:
+            return reduce(ops.xp.minimum, lows), reduce(ops.xp.maximum, highs)
+        return ops.least(ops.join(lows)), ops.most(ops.join(highs))
+
+    def _sum(self, parts: Sequence[Tensor]) -> Tensor:
+        if (ops := self._ops).compiles:
+            return sum(parts[1:], parts[0])
+        return ops.total(ops.join(parts), parts[0].dtype)
 
     def _count(self, surveys: Sequence[_Survey]) -> None:
         """Count into buckets, given a survey per shard, and post the results."""
@@ -172,7 +183,7 @@ class Batches:
         for (jobs, pieces, frame, sums, _), body in zip(surveys, bodies, strict=True):
             start, size = self._outbox_size, len(pieces) * RESULT_COLUMNS
             for piece, its_sums in zip(pieces, sums, strict=True):
-                result = ops.compile(reduction.find_result)(piece(), frame, its_sums, *body)
+                result = ops.compile(reduction.find_result)(piece(), frame, its_sums, body)
                 self._post(result, frame.least.shape[0] * RESULT_COLUMNS, jobs[0].device)
             for place, job in enumerate(jobs):
                 job.results = slice(start + place * size, start + (place + 1) * size)

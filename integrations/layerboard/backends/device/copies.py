@@ -5,7 +5,7 @@ So there is as little of it as can be. Whatever follows meets rows of a few fixe
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Kept(NamedTuple):
     device: Hashable
     layout: Layout
     row: Tensor
+    # The stream that made the row, in a library that has several.
+    stream: Any = None
 
     @property
     def sample_shape(self) -> tuple[int, ...]:

@@ -16,6 +16,10 @@ from layerboard.stats.reference import Decode
 from layerboard.stats.sampling import sampled_from
 from layerboard.stats.units import followed_axis
 
+# Results wait on a device until they hold about this many numbers, counting some for each tensor's
+# own upkeep. Only passes that no sample collects, as in a rollout, come to so many.
+MOST_WAITING, _NUMBERS_OF_A_TENSOR = 1 << 23, 2048
+
 
 class BaseMeter:
     """With `on_device`, or `LAYERBOARD_KERNEL=device`, CPU tensors too take the device's path."""
@@ -26,6 +30,7 @@ class BaseMeter:
         self._on_device = on_device or os.environ.get("LAYERBOARD_KERNEL") == "device"
         self._batches: dict[Hashable, Batches] = {}
         self._derived: list[tuple[Reading, Callable[[], Reading]]] = []
+        self._waiting = 0
 
     def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
         """The reading of the tensor as it is now. On an accelerator it is empty until `collect`."""
@@ -53,7 +58,7 @@ class BaseMeter:
     def collect(self) -> None:
         """Fill every reading made so far, with one transfer per device."""
         batches, derived = self._batches, self._derived
-        self._batches, self._derived = {}, []
+        self._batches, self._derived, self._waiting = {}, [], 0
         for each in batches.values():
             each.collect()
         for reading, derive in derived:
@@ -72,6 +77,9 @@ class BaseMeter:
     ) -> list[Reading]:
         first = shards[0]
         axis = followed_axis(tuple(first.shape), unit_axis)
+        if self._waiting > MOST_WAITING:
+            self.collect()
+        self._waiting += _NUMBERS_OF_A_TENSOR + (0 if axis is None else 2 * first.shape[axis])
         return self._batches_of(first).measure(shards, self._dtype_of(first), axis, given)
 
     def _measure_stored(self, values: Tensor, size: int, dtype: str) -> Reading:

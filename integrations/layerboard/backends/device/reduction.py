@@ -55,18 +55,30 @@ class Bulk(NamedTuple):
     inside: Tensor
 
 
+class Ruler(NamedTuple):
+    """The body, and the bucket of a value in it: `(value * scale - start) * per_unit + 1`."""
+
+    low: Tensor
+    high: Tensor
+    scale: Tensor
+    start: Tensor
+    per_unit: Tensor
+
+
 # A result has a frame and a body, then the columns that add up over the pieces of a tensor.
 _SHARED_COLUMNS = len(Frame._fields) + 2
 RESULT_COLUMNS = _SHARED_COLUMNS + len(Sums._fields) + BUCKETS
 
 
-def survey(
-    ops: Ops, block: Tensor, positions: Tensor, given: Tensor
-) -> tuple[Frame, Sums, tuple[Tensor, Tensor]]:
-    """The next five stages at once, where every row is a whole tensor."""
+def survey(ops: Ops, block: Tensor, positions: Tensor, given: Tensor) -> tuple[Frame, Sums, Ruler]:
+    """The next six stages at once, where every row is a whole tensor."""
     frame = find_frame(ops, *find_extremes(ops, block), ops.take(block, abs(positions)), positions)
     sums = find_sums(ops, block, frame)
-    return frame, sums, find_body(ops, frame, sums, find_bulk(ops, block, sums), given)
+    return (
+        frame,
+        sums,
+        find_body(ops, frame, sums, find_bulk(ops, block, find_limit(ops, sums)), given),
+    )
 
 
 def find_extremes(ops: Ops, block: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,16 +112,19 @@ def find_sums(ops: Ops, block: Tensor, frame: Frame) -> Sums:
     return Sums(counted, zeros, inf, total, squares, logs)
 
 
-def find_bulk(ops: Ops, block: Tensor, sums: Sums) -> Bulk:
-    """`sums` are the whole tensor's. Only a tensor with zeros uses its bulk, so they may pad it."""
-    inside = abs(block) < outlier_limit(sums.logs, sums.finite - sums.zeros, ops.xp)
+def find_limit(ops: Ops, sums: Sums) -> Tensor:
+    """The least magnitude of an outlier. `sums` are the whole tensor's."""
+    return outlier_limit(sums.logs, sums.finite - sums.zeros, ops.xp)
+
+
+def find_bulk(ops: Ops, block: Tensor, limit: Tensor) -> Bulk:
+    """Only a tensor with zeros uses its bulk, so they may pad it."""
+    inside = abs(block) < limit
     values = ops.xp.where(inside, block, 0.0)
     return Bulk(ops.least(values), ops.most(values), ops.total(inside, block.dtype))
 
 
-def find_body(
-    ops: Ops, frame: Frame, sums: Sums, bulk: Bulk, given: Tensor
-) -> tuple[Tensor, Tensor]:
+def find_body(ops: Ops, frame: Frame, sums: Sums, bulk: Bulk, given: Tensor) -> Ruler:
     """`given` has the columns of `Given`."""
     xp = ops.xp
     mean, std = (each / frame.scale for each in _scaled_moments(xp, frame, sums))
@@ -121,24 +136,20 @@ def find_body(
     low, high = body_of(*known, core, ends, nonzero_share, xp)
     first, last, fixed = given[:, :1], given[:, 1:2], given[:, 2:] > 0
     low, high = xp.minimum(low, first), xp.maximum(high, last)
-    return xp.where(fixed, first, low), xp.where(fixed, last, high)
+    return _ruler(ops, xp.where(fixed, first, low), xp.where(fixed, last, high))
 
 
-def common_body(ops: Ops, bodies: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def common_body(ops: Ops, bodies: Sequence[Ruler]) -> Ruler:
     """One body for a tensor's shards. One with no finite value has the body inf..-inf."""
-    lows, highs = zip(*bodies, strict=True)
-    return reduce(ops.xp.minimum, lows), reduce(ops.xp.maximum, highs)
+    lows, highs, *_ = zip(*bodies, strict=True)
+    return _ruler(ops, reduce(ops.xp.minimum, lows), reduce(ops.xp.maximum, highs))
 
 
-def find_result(
-    ops: Ops, block: Tensor, frame: Frame, sums: Sums, low: Tensor, high: Tensor
-) -> Packed:
-    xp, scale = ops.xp, _scale_for(ops, low, high)
-    width = high * scale - low * scale
-    position = (block * scale - low * scale) * xp.where(width > 0, BODY_BUCKETS / width, 1.0) + 1
-    position = xp.where(position < BUCKETS, xp.where(position > 0, position, 0.0), BUCKETS - 1.0)
-    buckets = ops.tally(xp.where(abs(block) < math.inf, position, float(BUCKETS)), BUCKETS)
-    return ops.pack([ops.join([*frame, low, high, *sums, buckets])])
+def find_result(ops: Ops, block: Tensor, frame: Frame, sums: Sums, body: Ruler) -> Packed:
+    position = (block * body.scale - body.start) * body.per_unit + 1
+    position = ops.xp.clip(position, 0.0, BUCKETS - 1.0)
+    buckets = ops.tally(ops.xp.where(abs(block) < math.inf, position, float(BUCKETS)), BUCKETS)
+    return ops.pack([ops.join([*frame, body.low, body.high, *sums, buckets])])
 
 
 @quietly
@@ -166,6 +177,12 @@ def _scaled_moments(xp: Tensor, frame: Frame, sums: Sums) -> tuple[Tensor, Tenso
     variance = sums.squares / sums.finite - offset * offset
     std = xp.sqrt(xp.where(variance > 0, variance, 0.0))
     return frame.shift + offset * frame.radius, std * frame.radius
+
+
+def _ruler(ops: Ops, low: Tensor, high: Tensor) -> Ruler:
+    scale = _scale_for(ops, low, high)
+    width = high * scale - (start := low * scale)
+    return Ruler(low, high, scale, start, ops.xp.where(width > 0, BODY_BUCKETS / width, 1.0))
 
 
 def _scale_for(ops: Ops, low: Tensor, high: Tensor) -> Tensor:

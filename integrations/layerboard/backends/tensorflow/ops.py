@@ -1,4 +1,4 @@
-"""`Ops` in TensorFlow: eager operations make the blocks, and XLA reduces them."""
+"""`Ops` in TensorFlow: eager operations make the blocks, and graphs reduce them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,9 @@ import tensorflow as tf
 
 from layerboard.backends.device.ops import MOST_WIDENED, TALLY_GROUP, Tensor
 from layerboard.model.arrays import Array
+
+# The devices on which XLA has failed.
+_without_xla: set[str] = set()
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -25,8 +28,20 @@ def _where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
 
 
 @cache
-def _compiled(stage: Callable[..., Any], ops: "TensorFlowOps") -> Any:
-    return tf.function(partial(stage, ops), jit_compile=True, autograph=False)
+def _graph(stage: Callable[..., Any], ops: "TensorFlowOps", with_xla: bool) -> Any:
+    return tf.function(partial(stage, ops), jit_compile=with_xla, autograph=False)
+
+
+def _run(stage: Callable[..., Any], ops: "TensorFlowOps", *arguments: Any) -> Any:
+    """By XLA where that works. It does not on Apple GPUs, nor without CUDA's libdevice."""
+    if (device := tf.nest.flatten(arguments)[0].device) not in _without_xla:
+        try:
+            return _graph(stage, ops, True)(*arguments)
+        except tf.errors.ResourceExhaustedError:
+            raise
+        except tf.errors.OpError:
+            _without_xla.add(device)
+    return _graph(stage, ops, False)(*arguments)
 
 
 class TensorFlowOps:
@@ -34,6 +49,7 @@ class TensorFlowOps:
         where=_where,
         minimum=tf.minimum,
         maximum=tf.maximum,
+        clip=tf.clip_by_value,
         sqrt=tf.sqrt,
         ones_like=tf.ones_like,
         log=tf.math.log,
@@ -42,7 +58,7 @@ class TensorFlowOps:
     compiles = True
 
     def compile(self, stage: Callable[..., Any]) -> Any:
-        return _compiled(stage, self)
+        return partial(_run, stage, self)
 
     def per_shape(self, work: Callable[..., Any]) -> Any:
         return partial(work, self)

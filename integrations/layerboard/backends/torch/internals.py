@@ -118,6 +118,12 @@ def is_flat_shard(parameter: Tensor) -> bool:
     return bool(marks) and any(each in marks for each in ("_fsdp_flattened", "ds_id"))
 
 
+def parts_of(tensor: Any) -> list[Tensor]:
+    """The tensors that a subclass wraps, if it is of that kind."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+
+
 def norms(tensors: list[Tensor]) -> list[Tensor]:
     narrow = any(dtype.itemsize < 4 for dtype in {tensor.dtype for tensor in tensors})
     if _norms and not narrow:

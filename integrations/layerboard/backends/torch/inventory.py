@@ -4,9 +4,11 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.internals import children_of, parameters_of
@@ -22,6 +24,7 @@ from layerboard.model.layers import (
 )
 from layerboard.session.selection import Selection
 
+_CODES = frozenset({torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32})
 _PARAMETRIZATIONS = "parametrizations"
 _CHANNELS_LAST_KINDS = ("dense", "embedding", "normalization", "attention", "recurrent")
 
@@ -60,6 +63,8 @@ class Placement(Enum):
     # A `DTensor`, by all ranks together.
     DISTRIBUTED = auto()
     UNKNOWN_PIECE = auto()
+    # In codes, which only the library that made them can read.
+    QUANTIZED = auto()
 
 
 class Weight(NamedTuple):
@@ -135,7 +140,7 @@ class Inventory:
                 first = found.get(id(tensor))
                 if first is None or (entry.logged and first.placement is Placement.EXCLUDED):
                     found[id(tensor)] = Weight(
-                        (entry.name, name), tensor, _placement_of(entry, tensor)
+                        (entry.name, name), tensor, _placement_of(entry, module, tensor)
                     )
         self.weights = list(found.values())
 
@@ -237,12 +242,29 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
             yield name.replace(".", "_"), tensor
 
 
-def _placement_of(owner: Entry, tensor: nn.Parameter) -> Placement:
+def _placement_of(owner: Entry, module: nn.Module, tensor: nn.Parameter) -> Placement:
     if not owner.logged:
         return Placement.EXCLUDED
+    if _is_quantized(module, tensor):
+        return Placement.QUANTIZED
     if type(tensor) is not nn.Parameter and hasattr(tensor, "placements"):
         return Placement.DISTRIBUTED
     return Placement.UNKNOWN_PIECE if internals.is_flat_shard(tensor) else Placement.WHOLE
+
+
+def _is_quantized(module: nn.Module, tensor: Tensor) -> bool:
+    if type(tensor) is not nn.Parameter:
+        # bitsandbytes may pack its codes into floats. torchao and quanto wrap theirs.
+        if getattr(tensor, "quant_state", None) is not None:
+            return True
+        parts = internals.parts_of(tensor)
+        if any(each.element_size() == 1 or _is_quantized(module, each) for each in parts):
+            return True
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        # Without a scale beside it, a float8 is the weight itself.
+        beside = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        return any("scale" in name for name, _ in beside)
+    return tensor.is_quantized or (tensor.dtype in _CODES and tensor.ndim > 1)
 
 
 def _unit_axis(module: nn.Module, kind: str) -> int | None:

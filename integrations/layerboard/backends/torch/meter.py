@@ -1,16 +1,23 @@
 """Measuring torch tensors."""
 
+import contextlib
 import math
+import os
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layerboard.backends.device.batches import Batches
+from layerboard.backends.device.copies import Kept
 from layerboard.backends.device.meter import BaseMeter
-from layerboard.backends.torch import internals
+from layerboard.backends.torch import internals, streams
+from layerboard.backends.torch.fused.batches import FusedBatches
 from layerboard.backends.torch.ops import TorchOps, wide
 from layerboard.model.arrays import Array
+from layerboard.notices import Notices
 from layerboard.stats.plan import Plan, plan_for
 from layerboard.stats.reading import Reading
 from layerboard.stats.reference import Decode
@@ -21,6 +28,7 @@ DTYPE_NAMES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
+FUSED_DEVICES = ("cuda",)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _NOT_IN_PLACE = (None, 0)
 
@@ -46,6 +54,23 @@ class Meter(BaseMeter):
 
     _ops = TorchOps()
 
+    def __init__(self, on_device: bool = False, notices: Notices | None = None) -> None:
+        self._fuses_on_cpu = os.environ.get("LAYERBOARD_KERNEL") == "triton"
+        super().__init__(on_device or self._fuses_on_cpu)
+        self._notices, self._may_borrow = notices or Notices(), False
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Tensors that are measured inside must not change until its end, and share launches."""
+        self._may_borrow = True
+        try:
+            yield
+        finally:
+            self._may_borrow = False
+            for each in self._batches.values():
+                if isinstance(each, FusedBatches):
+                    each.launch_waiting()
+
     def measure(self, tensor: Tensor, unit_axis: int | None = None) -> Reading:
         plan, address = self._in_place(tensor, unit_axis)
         if plan and (reading := plan.measure(address)):
@@ -62,13 +87,30 @@ class Meter(BaseMeter):
 
     def keep(self, weight: Tensor) -> Any:
         plan, address = self._in_place(weight, None)
-        return plan.keep(address) if plan else super().keep(_plain(weight))
+        if plan:
+            return plan.keep(address)
+        kept = super().keep(_plain(weight))
+        return kept._replace(stream=streams.current(weight.device)) if type(kept) is Kept else kept
 
     def change(self, weight: Tensor, kept: Any) -> Reading:
         plan, address = self._in_place(weight, None)
         if plan and type(kept) is tuple and (reading := plan.change(address, kept)):
             return reading
+        if type(kept) is Kept:
+            streams.take_over(kept.row, kept.stream)
         return super().change(_plain(weight), kept)
+
+    def _batches_of(self, tensor: Tensor) -> Batches:
+        """Each stream has its own, so no tensor of ours is read on another than made it."""
+        device, stream = key = tensor.device, streams.current(tensor.device)
+        if key not in self._batches:
+            if device.type in FUSED_DEVICES or (tensor.is_cpu and self._fuses_on_cpu):
+                self._batches[key] = FusedBatches(TorchOps(stream), device, self._notices)
+            else:
+                self._batches[key] = Batches(TorchOps(stream), device)
+        if isinstance(batches := self._batches[key], FusedBatches):
+            batches.may_borrow = self._may_borrow
+        return batches
 
     def _in_place(self, tensor: Tensor, unit_axis: int | None) -> tuple[Plan | None, int]:
         """The plan and address by which the host kernel can read a tensor, if it can."""

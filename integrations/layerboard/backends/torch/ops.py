@@ -1,15 +1,17 @@
 """`Ops` in eager torch, where nothing is compiled and every operation is a launch."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from layerboard.backends.device.ops import MOST_WIDENED, TALLY_GROUP
+from layerboard.backends.torch import streams
 from layerboard.model.arrays import Array
 from layerboard.stats.pieces import pieces
 
@@ -22,6 +24,10 @@ class TorchOps:
     xp: Any = torch
     compiles = False
 
+    def __init__(self, stream: streams.Stream = None) -> None:
+        """By default, work goes to whichever stream is current."""
+        self._stream = stream
+
     def compile(self, stage: Callable[..., Any]) -> Callable[..., Any]:
         return partial(stage, self)
 
@@ -30,14 +36,13 @@ class TorchOps:
     def device_of(self, tensor: Tensor) -> torch.device:
         return tensor.device
 
-    def on(self, device: torch.device) -> AbstractContextManager[Any]:
-        return torch.no_grad()  # operations follow their operands
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        with torch.no_grad(), streams.using(device, self._stream):
+            yield
 
     def move(self, values: Array, device: torch.device) -> Tensor:
-        tensor = torch.from_numpy(values)
-        if device.type == "cuda":  # any other copy to a GPU waits for the work before it
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+        return streams.upload(values, device)
 
     def pack(self, results: Sequence[Tensor]) -> list[Tensor]:
         return [each.view(-1) for each in results]
@@ -46,7 +51,7 @@ class TorchOps:
         outbox += packed
 
     def download(self, outbox: Sequence[Tensor]) -> Array:
-        return torch.cat(list(outbox)).cpu().numpy()
+        return streams.download(torch.cat(list(outbox)))
 
     def row(self, tensor: Tensor, stride: int, width: int) -> Tensor:
         return self.sample(tensor, stride).view(-1)
@@ -57,7 +62,7 @@ class TorchOps:
             return _copy(tensor)
         if tensor.is_contiguous():
             return _copy(tensor.view(-1)[::stride])
-        return _take(tensor, torch.arange(0, tensor.numel(), stride, device=tensor.device))
+        return _take(tensor, _spaced_offsets(tensor.shape, tensor.stride(), stride))
 
     def stack(self, rows: Sequence[Tensor], width: int) -> Tensor:
         padding = rows[0].new_full((width - min(map(len, rows)),), math.nan)
@@ -69,7 +74,7 @@ class TorchOps:
         return [partial(self._block_of, piece) for piece in pieces(whole, width)]
 
     def pick(self, tensor: Tensor, positions: Array) -> Tensor:
-        return _take(tensor, self.move(positions, tensor.device))
+        return _take(tensor, offsets_of(positions, tensor.shape, tensor.stride()))
 
     def units(self, tensor: Tensor, axis: int) -> list[Tensor]:
         if tensor.is_floating_point() and tensor.element_size() > 1:
@@ -117,7 +122,23 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.to(wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
 
 
-def _take(tensor: Tensor, positions: Tensor) -> Tensor:
-    """`take` knows neither float8 nor the wider unsigned integers, so it is given their bits."""
+def offsets_of(positions: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """How far from its first value a tensor stores those at these positions of its flat form."""
+    offsets = np.zeros(positions.shape, np.int64)
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        positions, index = np.divmod(positions, length)
+        offsets += index * stride
+    return offsets
+
+
+@lru_cache(maxsize=64)
+def _spaced_offsets(shape: tuple[int, ...], strides: tuple[int, ...], step: int) -> Array:
+    return offsets_of(np.arange(0, math.prod(shape), step), shape, strides)
+
+
+def _take(tensor: Tensor, offsets: Array) -> Tensor:
+    """Apple GPUs have no `take`. `index_select` is given bits, as it does not know every dtype."""
     bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    return bits.take(positions).view(tensor.dtype).to(wide(tensor.dtype))
+    stored = bits.as_strided((int(offsets.max()) + 1,), (1,))
+    taken = stored.index_select(0, streams.upload(offsets.ravel(), tensor.device))
+    return taken.view(tensor.dtype).to(wide(tensor.dtype)).view(offsets.shape)

@@ -1,10 +1,12 @@
 """Hearing of the steps of every optimizer that holds one of a model's parameters."""
 
+import gc
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -65,6 +67,16 @@ class Optimizers:
                 if _trains(optimizer, [each.tensor for each in self._inventory.weights]):
                     self._ours[optimizer] = True
         return optimizer in self._ours
+
+    @cached_property
+    def exists(self) -> bool:
+        """Whether one holds the model's weights, though it may not have stepped. Slow to ask."""
+        classes: list[type] = [Optimizer]
+        for each in classes:
+            classes += each.__subclasses__()
+        weights = [each.tensor for each in self._inventory.weights]
+        found = (each for each in gc.get_referrers(*classes) if issubclass(type(each), Optimizer))
+        return any("param_groups" in vars(each) and _trains(each, weights) for each in found)
 
     def held(self) -> set[int]:
         return set().union(*map(held_by, self._ours))

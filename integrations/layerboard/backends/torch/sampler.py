@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from layerboard.backends.torch.backward import BackwardWatch
 from layerboard.backends.torch.evaluations import Evaluations
+from layerboard.backends.torch.frozen import FrozenWeights
 from layerboard.backends.torch.inventory import Inventory, Placement, Weight, activation_of
 from layerboard.backends.torch.loss_scale import LossScale
 from layerboard.backends.torch.meter import Meter
@@ -41,7 +42,8 @@ class Sampler:
     ) -> None:
         notices = session.notices
         self._session = session
-        self._meter = Meter()
+        self._meter = Meter(notices=notices)
+        self._frozen = FrozenWeights()
         self._guard = notices.guard("sample a step")
         self.inventory = inventory = Inventory(networks, session.selection, omitted)
         self._step: StepSample | None = None
@@ -109,7 +111,8 @@ class Sampler:
         """Begin a sample, or begin it again, with the weights as they are now."""
         self.abandon()  # first, or there would be two copies of the weights
         with self._guard:
-            self._step = StepSample(self._session, step, self._current_weights(), self._meter)
+            weights = self._current_weights()
+            self._step = StepSample(self._session, step, weights, self._meter, self._frozen)
 
     def take_passes(self, optimizer: Optimizer | None = None) -> None:
         """Add the passes since the last update. A later optimizer adds only layers not yet seen."""
@@ -191,13 +194,18 @@ class Sampler:
     def sums_of_weights(self) -> list[float]:
         """Unlike `checksum`, they change when any weight does. A NaN never equals itself."""
         with self._guard:
-            return [float(each.detach().sum().real) for each in self._whole_trainable_weights()]
+            sums = [each.detach().sum().real for each in self._whole_trainable_weights()]
+            return list(map(float, sums))  # only the first waits for a device
         return []
 
     def forget_weights(self) -> None:
         """Those that the open sample began with were not the step's own."""
         if self._step is not None:
             self._step.sample.forget("weights", "updates")
+
+    def forget_gradients(self) -> None:
+        if self._step is not None:
+            self._step.forget_gradients()
 
     def abandon(self) -> None:
         self._step = None
@@ -206,7 +214,7 @@ class Sampler:
         """`idle_passes` are the backward passes of a run that has made no update."""
         with self._guard:
             final = StepSample(
-                self._session, step, self._current_weights(), self._meter, final=True
+                self._session, step, self._current_weights(), self._meter, self._frozen, final=True
             )
             final.sample.facts.passes_without_update = idle_passes
             self._add_evaluations(final.sample.facts)

@@ -6,7 +6,7 @@ counts in the buckets of that range. The number of collectives does not grow wit
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,11 @@ from layerboard.model.arrays import Array
 from layerboard.notices import Notices
 from layerboard.session.ranks import Ranks
 from layerboard.stats import pooling
-from layerboard.stats.reading import Reading
+from layerboard.stats.reading import Body, Reading
 from layerboard.stats.sampling import update_stride
+
+# The readings of an unchanged tensor, by the body that they were given, if any.
+Memo = dict[Body | None, Reading]
 
 _PLAIN = (Tensor, nn.Parameter, type(None))
 
@@ -86,6 +89,7 @@ class Shard:
     is_update: bool = False
     # The placements that `values` redistributes from, by a collective.
     moved_from: tuple[Any, ...] = ()
+    memo: Memo = field(default_factory=dict)
 
 
 class ShardMeter:
@@ -176,6 +180,17 @@ class ShardMeter:
         self._meter.collect()
 
 
+def _measure_here(shard: Shard, body: Body | None, meter: Meter) -> Reading | None:
+    memo = shard.memo
+    if not (body in memo and memo[body].row):
+        if (values := shard.values()) is None:
+            return None
+        for earlier in memo.keys() - {None}:
+            del memo[earlier]
+        memo[body] = meter.count(values, *body) if body else meter.measure(values)
+    return memo[body]
+
+
 def _measure_across_ranks(
     shards: Sequence[Shard], meter: Meter
 ) -> tuple[list[Reading | None], Exception | None]:
@@ -189,15 +204,15 @@ def _measure_across_ranks(
         layouts[(shard.like.device_mesh, *axes)].append(position)
     errors: list[Exception] = []
 
-    def measure_all(measure: Callable[[int, Tensor], Reading]) -> list[Reading | None]:
+    def measure_all(bodies: Sequence[Body | None]) -> list[Reading | None]:
         readings: list[Reading | None] = [None] * len(shards)
-        for position, shard in enumerate(shards):
-            try:
-                if (values := shard.values()) is not None:
-                    readings[position] = measure(position, values)
-            except Exception as error:
-                errors.append(error)
         try:
+            with meter.together():
+                for position, (shard, body) in enumerate(zip(shards, bodies, strict=True)):
+                    try:
+                        readings[position] = _measure_here(shard, body, meter)
+                    except Exception as error:
+                        errors.append(error)
             meter.collect()
         except Exception as error:
             errors.append(error)
@@ -212,8 +227,8 @@ def _measure_across_ranks(
             table[positions] = part.cpu().numpy()
         return table
 
-    first = measure_all(lambda _, values: meter.measure(values))
+    first = measure_all([None] * len(shards))
     ranges = all_reduce(pooling.ranges(first), dist.ReduceOp.MAX)
-    second = measure_all(lambda at, values: meter.count(values, *pooling.body(ranges[at])))
+    second = measure_all([pooling.body(each) for each in ranges])
     sums = all_reduce(pooling.sums(second, ranges), dist.ReduceOp.SUM)
     return pooling.readings(second, ranges, sums), next(iter(errors), None)

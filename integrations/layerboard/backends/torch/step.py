@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from layerboard.backends.torch import shards
 from layerboard.backends.torch.backward import BackwardWatch, gradient_norms
+from layerboard.backends.torch.frozen import FrozenWeights
 from layerboard.backends.torch.groups import groups_of
 from layerboard.backends.torch.inner_values import Addition
 from layerboard.backends.torch.inventory import Placement, Weight
@@ -18,6 +19,7 @@ from layerboard.backends.torch.loss_scale import LossScale
 from layerboard.backends.torch.meter import Meter
 from layerboard.backends.torch.optimizers import Optimizers, held_by
 from layerboard.backends.torch.shards import Shard, ShardMeter
+from layerboard.notices import Notices
 from layerboard.session.sample import NormPart
 from layerboard.session.session import Session
 
@@ -26,7 +28,13 @@ class StepSample:
     """Begins with the weights as they are now. A `final` one has nothing else."""
 
     def __init__(
-        self, session: Session, step: int, weights: list[Weight], meter: Meter, final: bool = False
+        self,
+        session: Session,
+        step: int,
+        weights: list[Weight],
+        meter: Meter,
+        frozen: FrozenWeights,
+        final: bool = False,
     ) -> None:
         # The ids of the parameters that an optimizer has stepped over, and of the trainable ones.
         self.stepped: set[int] = set()
@@ -38,6 +46,7 @@ class StepSample:
         # Rank 0 measures whole parameters, and all ranks measure distributed ones together.
         self._is_first = session.ranks.is_first
         self._meter = ShardMeter(meter, session.ranks, session.notices)
+        self._together = meter.together
         placements = {each.placement for each in weights}
         is_distributed = Placement.DISTRIBUTED in placements
         self.sample = session.sample(step, self._meter if is_distributed else meter, final)
@@ -48,7 +57,13 @@ class StepSample:
                 "parameters sharded by FSDP1 or DeepSpeed are left out, since this rank's piece "
                 "would give wrong numbers. FSDP2 (fully_shard) is supported."
             )
-        self._read_weights(weights)
+        if Placement.QUANTIZED in placements and self._is_first:
+            names = [each.name for each in weights if each.placement is Placement.QUANTIZED]
+            self.sample.leave_out_quantized(names)
+        with meter.together():
+            if self.sample.wants("weights"):
+                self._read_frozen(frozen, session.notices)
+            self._read_weights(weights)
 
     def has_unstepped(self) -> bool:
         return len(self.stepped) < len(self._weights)
@@ -70,8 +85,7 @@ class StepSample:
         """Read the gradients that `optimizer` is about to apply; all of them, if there is none."""
         sample = self.sample
         if optimizer is None:  # after each backward pass, of which the last stands
-            sample.forget("gradients")
-            self._counted.clear()
+            self.forget_gradients()
         fresh = [
             each
             for each in self._held(optimizer)
@@ -93,7 +107,9 @@ class StepSample:
         if sample.wants("gradients"):
             # A fused optimizer unscales the gradients itself.
             remaining_scale = getattr(optimizer, "grad_scale", None)
-            self._read_gradients(fresh, 1.0 if remaining_scale is None else float(remaining_scale))
+            divisor = 1.0 if remaining_scale is None else float(remaining_scale)
+            with self._together():
+                self._read_gradients(fresh, divisor)
             # One that was taken to have no optimizer has been counted already.
             fresh = [each for each in fresh if id(each.tensor) not in self._counted]
             early = backward.norms_of(fresh)
@@ -102,6 +118,10 @@ class StepSample:
             is_scaled = early is not None or remaining_scale is not None
             self._read_norms(fresh, early, loss_scale if loss_scale and is_scaled else 1.0)
         self.exchange()
+
+    def forget_gradients(self) -> None:
+        self.sample.forget("gradients")
+        self._counted.clear()
 
     def after_update(self, optimizer: Optimizer | None) -> None:
         held = self._held(optimizer)
@@ -133,6 +153,23 @@ class StepSample:
     def exchange(self) -> None:
         """Measure the distributed parameters given so far, together with the other ranks."""
         self._meter.exchange()
+
+    def _read_frozen(self, frozen: FrozenWeights, notices: Notices) -> None:
+        weights = [w for w in self._measured_here(self._weights) if not w.tensor.requires_grad]
+        sample, memos = self.sample, {}
+        if sample.is_scheduled:  # the search for a NaN trusts no earlier reading
+            with notices.guard("compare the frozen weights with the last sample's"):
+                memos = frozen.memos([each.tensor for each in weights])
+        for name, tensor, placement in weights:
+            memo = memos.get(id(tensor), {})
+            if placement is Placement.DISTRIBUTED:
+                values = partial(shards.local_part, tensor)
+                sample.add("weights", name, Shard(tensor, values, memo=memo))
+            else:
+                known = memo.get(None)
+                sample.add("weights", name, known if known and known.row else tensor)
+                if sample.has("weights", name):
+                    memo[None] = sample.readings["weights"][name]
 
     def _read_weights(self, weights: list[Weight]) -> None:
         self.trainable.update(id(each.tensor) for each in weights if each.tensor.requires_grad)
