@@ -1,4 +1,4 @@
-"""Pretrained networks from the Hugging Face hub, with a new head."""
+"""Pretrained networks from the Hugging Face hub."""
 
 from functools import cache
 
@@ -10,6 +10,9 @@ from benchmarks.zoo import data
 
 ENCODER, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
 TOKENS = 16
+# Their heads rest on the first token, and Pythia's last layers have logits of 100,000.
+GPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class TopicClassifier(nn.Module):
@@ -41,6 +44,26 @@ class DigitClassifier(nn.Module):
     def forward(self, images):
         images = F.interpolate(images, size=32, mode="bilinear").expand(-1, 3, -1, -1)
         return self.head(self.stages(self.stem(images)).mean(dim=(2, 3)))
+
+
+def pretrained_language_model(name, **arguments):
+    """With its word tables frozen, which would otherwise take most of the time."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, **arguments).float().train()
+    model.get_input_embeddings().requires_grad_(False)
+    model.get_output_embeddings().requires_grad_(False)
+    return model
+
+
+@cache
+def next_tokens(name):
+    from transformers import AutoTokenizer
+
+    text = " ".join(data.passages()[0])
+    tokens = np.array(AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"])
+    windows = np.lib.stride_tricks.sliding_window_view(tokens, TOKENS + 1)
+    return data.Data(windows[:, :-1], windows[:, 1:])
 
 
 @cache

@@ -8,7 +8,17 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.zoo.case import Fault
-from benchmarks.zoo.pretrained import DigitClassifier, TopicClassifier, tokenized_passages
+from benchmarks.zoo.language_models import language_loss, language_model, mixtral, with_mixture
+from benchmarks.zoo.pretrained import (
+    GPT2,
+    LLAMA,
+    PYTHIA,
+    DigitClassifier,
+    TopicClassifier,
+    next_tokens,
+    pretrained_language_model,
+    tokenized_passages,
+)
 from benchmarks.zoo.torch_models import (
     Functional,
     Recurrent,
@@ -30,6 +40,13 @@ SGD, MOMENTUM = using("SGD", 0.1), using("SGD", 0.03, momentum=0.9)
 ADAM, FAST_ADAM, ADAMW = using("Adam", 1e-3), using("Adam", 1e-2), using("AdamW", 3e-3)
 Text = partial(Recipe, dataset="text", optimizer=ADAMW, batch=8)
 Topics = partial(Recipe, dataset=tokenized_passages, batch=4, steps=201)
+Language = partial(Text, loss=language_loss, clip=1.0)
+
+
+def fine_tuning(name, **arguments):
+    model = partial(pretrained_language_model, name, **arguments)
+    dataset, optimizer = partial(next_tokens, name), using("AdamW", 2e-5)
+    return Language(model, dataset=dataset, optimizer=optimizer, batch=2, steps=33)
 
 
 def warm_up(steps, total=301):
@@ -83,6 +100,11 @@ TUNING = {
     "pretrained-encoder": Topics(
         TopicClassifier, optimizer=using("AdamW", 2e-5), schedule=warm_up(20, 201)
     ),
+    "pretrained-gpt2": fine_tuning(GPT2),
+    "pretrained-pythia": fine_tuning(PYTHIA),
+    "gpt2": Language(partial(language_model, "gpt2")),
+    "mixture": Text(with_mixture),
+    "mixtral": Language(mixtral),
     "lightning-mlp": LightningRecipe(mlp, clip=1.0, schedule=warm_up(20)),
     "lightning-cnn": LightningRecipe(partial(cnn, norm=nn.BatchNorm2d), "images", SGD, batch=16),
     # Broken
@@ -170,6 +192,18 @@ TUNING = {
     "bfloat16-small-steps": Recipe(
         lambda: mlp().bfloat16(), optimizer=using("Adam", 1e-5), fault=Fault("precision")
     ),
+    "growing-logits": Language(
+        partial(language_model, "gpt2"),
+        optimizer=using("Adam", 0.03),
+        fault=Fault("attention-collapse", "*.attn"),
+    ),
+    "large-queries": Text(
+        lambda: scaled(Transformer(), 400, "blocks.0.query.weight"),
+        fault=Fault("attention-collapse", "blocks.0"),
+    ),
+    "biased-router": Text(
+        partial(with_mixture, favoured=2), fault=Fault("idle-experts", "blocks.2")
+    ),
     "lightning-left-out": LightningRecipe(
         Recurrent, "rows", using("Adam", 1e-2, "rnn"), Fault("not-updated", "net.rnn")
     ),
@@ -222,6 +256,12 @@ HELD_OUT = {
     "pretrained-resnet": Recipe(
         DigitClassifier, "images", using("AdamW", 3e-4), batch=8, steps=201
     ),
+    "pretrained-llama": fine_tuning(LLAMA, attn_implementation="eager"),
+    "llama": Language(
+        partial(language_model, "llama", intermediate_size=64, num_key_value_heads=2)
+    ),
+    "mixture-top-1": Text(partial(with_mixture, experts=4, chosen=1), batch=2),
+    "mixtral-32": Language(partial(mixtral, num_local_experts=32, num_experts_per_tok=4)),
     "lightning-transformer": LightningRecipe(Transformer, "text", ADAMW, batch=4, micro_batches=2),
     "lightning-bfloat16": LightningRecipe(Functional, optimizer=MOMENTUM, autocast=torch.bfloat16),
     # Broken
@@ -324,6 +364,25 @@ HELD_OUT = {
     ),
     "bfloat16-transformer": Text(
         lambda: Transformer().bfloat16(), optimizer=using("SGD", 1e-3), fault=Fault("precision")
+    ),
+    "growing-logits-neox": Language(
+        partial(language_model, "gpt_neox", intermediate_size=64, attn_implementation="eager"),
+        optimizer=using("Adam", 0.03),
+        fault=Fault("attention-collapse", "*.attention"),
+    ),
+    "large-projections-stock": Text(
+        lambda: scaled(Transformer(stock=True), 20, "blocks.0.self_attn.in_proj_weight"),
+        fault=Fault("attention-collapse", "blocks.0.self_attn"),
+    ),
+    "stuck-router": Language(
+        partial(mixtral, favoured=3), fault=Fault("idle-experts", "model.layers.1.mlp")
+    ),
+    "lightning-one-expert": LightningRecipe(
+        partial(with_mixture, chosen=1, favoured=1),
+        "text",
+        ADAMW,
+        Fault("idle-experts", "net.blocks.2"),
+        batch=8,
     ),
     "lightning-adam-0.5": LightningRecipe(
         partial(deep, 3), optimizer=using("Adam", 0.5), fault=Fault("updates-too-large")

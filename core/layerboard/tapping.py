@@ -33,6 +33,14 @@ def tap(name: str, tensor: _Value) -> _Value:
     return tensor
 
 
+def _in_torchscript(name: str, tensor):  # type: ignore[no-untyped-def]
+    return tensor
+
+
+# TorchScript compiles this in its place, and takes what has no annotation for a tensor.
+tap.__prepare_scriptable__ = lambda: _in_torchscript  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """Put around a forward pass that is sampled."""

@@ -29,6 +29,7 @@ HEALTHY = {
     "transformer": 65,
     "transformer-layer-scale": 65,
     "sparse-embedding": 65,
+    "mixture": 201,
 }
 BROKEN = {
     "missing-value": 140,
@@ -57,6 +58,10 @@ BROKEN = {
     "zero-init": 17,
     "float16-unscaled": 17,
     "bfloat16-small-steps": 65,
+    "growing-logits": 201,
+    "large-queries": 3,
+    "biased-router": 33,
+    "stuck-router": 33,
 }
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import layerboard
 from tests.support.checks import assert_logged
-from tests.torch.helpers import CHECKPOINTING, array, watched_and_unchanged, watching
+from tests.torch.helpers import CHECKPOINTING, array, train, watched_and_unchanged, watching
 
 STEPS = 2  # the first pass is followed more closely than the others
 
@@ -202,6 +202,25 @@ def test_other_ways_to_run_a_pass(how):
     run = run_of(Model, loss_of)
     assert_attention(run, "mix", products(query, key, 0.5))
     assert run.stats["mix/attention_logits"].replayed.all() == (how == "compiled")
+
+
+def test_a_compiled_function_in_an_attention_is_not_compiled_again_for_each_sample():
+    graphs, query = [], normal(2, 2, 5, 4)
+    turn = torch.compile(
+        lambda x: x.flip(-1), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    model = calling(lambda q, k: F.scaled_dot_product_attention(turn(q), k, k))()
+    with watching(model, every=2):
+        train(
+            model,
+            torch.optim.SGD(model.parameters(), 0),
+            8,
+            lambda *_: model.mix(query, query).sum(),
+        )
+    assert len(graphs) <= 3
+    assert_logged(
+        layerboard.read("run"), "mix/attention_logits", 6, products(query.flip(-1), query, 0.5)
+    )
 
 
 def test_a_long_sequence_is_sampled_beside_the_fused_kernel():

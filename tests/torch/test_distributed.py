@@ -53,6 +53,15 @@ def test_the_norm_is_averaged_over_ranks_and_not_yet_clipped(job, name):
     assert norm == pytest.approx(gradient_norm(EXPECTED[0]), rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["noisy_ddp", "noisy_fsdp"])
+def test_the_optimizers_state_is_that_of_the_whole_tensor(job, name):
+    stats = layerboard.read(job[0] / name).stats
+    gradient, moment = stats["output/weights/gradients"], stats["output/weights/exp_avg"]
+    assert moment.count[0] == EXPECTED[0]["output/weights"].size
+    assert moment.norm[0] == pytest.approx(0.1 * gradient.norm[0], rel=1e-5)
+    assert list(stats["hidden/activations/gradients"].steps) == [0, 1, 2]
+
+
 def test_collectives_are_four_a_step_at_any_depth(job):
     assert job[1][0]["collectives"] == (3 * 4 + 2, 3 * 4 + 2)
 

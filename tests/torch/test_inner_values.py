@@ -307,6 +307,12 @@ def test_taps_outside_the_model_are_the_roots_unless_they_are_another_models():
     assert_logged(run, "(root)/errors", 1, np.full(X.shape, 3))
 
 
+def test_a_model_with_taps_can_be_scripted_and_exported():
+    model = Tapping()
+    assert torch.equal(torch.jit.script(model)(X), model(X))
+    assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
+
+
 def test_a_tap_between_samples_calls_nothing():
     with watching(model := Tapping(), every=100):
         fitting(plain_loss)(model)

@@ -141,7 +141,10 @@ def main():
     noisy = Problem(noisy=True)
     for wrap in (ddp, fsdp):
         name = f"noisy_{wrap.__name__}"
-        results[name] = fit(wrap, problem=noisy), fit(wrap, name, noisy, ignore="updates-too-large")
+        results[name] = (
+            fit(wrap, problem=noisy),
+            fit(wrap, name, noisy, ignore="updates-too-large", kinds="all"),
+        )
         fit(wrap, f"clipped_{wrap.__name__}", clip=0.01)
     results["collectives"] = count_our_collectives(1), count_our_collectives(10)
     results["one_rank_fails"] = warnings_of(fail_on_the_second_rank)

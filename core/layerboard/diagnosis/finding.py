@@ -27,6 +27,8 @@ RULES = (
     "weight-decay",
     "not-learning",
     "overfitting",
+    "attention-collapse",
+    "idle-experts",
 )
 
 

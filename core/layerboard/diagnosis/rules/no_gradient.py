@@ -6,11 +6,14 @@ Example: the forward pass has `x = self.fc0(x).detach()`. The finding is:
     on it.
 """
 
+import re
+
 import numpy as np
 
 from layerboard.diagnosis.rule import Check, Explanation, Group, Rule, Symptom
 from layerboard.diagnosis.snapshot import Past, Snapshot, State
 from layerboard.model.arrays import Array
+from layerboard.model.layers import ROOT
 
 LONGEST_REST = 100
 _IN_ONE_LAYER = (
@@ -57,6 +60,7 @@ def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
     alive = parameters.any_by_layer((missing | parameters.trainable) & ~idle)
     alive |= [_OPTIONAL in each.name.split(".") for each in now.network.layers]
     cut = np.flatnonzero(parameters.any_by_layer(idle) & ~alive)[::-1]
+    cut = cut[[not _awaits_tokens(now, now.network.names[each]) for each in cut]]
 
     def explain(index: int) -> Explanation:
         is_missing = parameters.any_by_layer(missing)[cut[index]]
@@ -68,6 +72,20 @@ def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
         )
 
     return Symptom(cut, explain, samples=4, steps=8)
+
+
+def _awaits_tokens(now: Snapshot, layer: str) -> bool:
+    """Whether it is in an expert that was given no token, which is a matter for `idle-experts`."""
+    for mixture, tokens in now.facts.expert_tokens.items():
+        if mixture == ROOT or layer.startswith(f"{mixture}."):
+            inside = layer.removeprefix(f"{mixture}.")
+            number = re.search(r"\d+", inside)
+            if number and int(number[0]) < len(tokens):
+                if not tokens[int(number[0])]:
+                    return True
+            elif "expert" in inside and not all(tokens):
+                return True
+    return False
 
 
 CHECKS = [Check(no_gradient, priority=130, causes=["updates-too-small"], blame_last=True)]

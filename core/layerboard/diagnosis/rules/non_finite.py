@@ -91,7 +91,9 @@ def is_broken(table: Table) -> bool:
         return True
     if table.facts.skipped and (table.facts.loss_scale or 1) >= 1:
         return False
-    return any((rows["nan"] + rows["inf"] > 0)[rows_of[kind]].any() for kind in SCALED_KINDS)
+    # What is masked out may have any gradient, so that of an activation counts only for the origin.
+    kinds = (kind for kind in SCALED_KINDS if kind != "activation_gradients")
+    return any((rows["nan"] + rows["inf"] > 0)[rows_of[kind]].any() for kind in kinds)
 
 
 def is_non_finite(table: Table) -> bool:
@@ -162,6 +164,10 @@ class OriginSearch:
             depth = network.position.get(key.layer, len(network.layers))
             if key.kind == "buffers":
                 return Phase.FORWARD, depth - 0.5
+            if key.kind in ("taps", "attention"):  # they come before their layer's output
+                return phase, depth - 0.25
+            if key.kind == "activation_gradients":  # and this before its parameters' gradients
+                return phase, -depth - 0.25
             if key.kind == "data" and key.tensor.startswith("targets") and not has_bad_weights:
                 return Phase.FORWARD, np.inf
             return phase, -depth if phase is Phase.BACKWARD else depth
@@ -173,10 +179,10 @@ class OriginSearch:
         absorbed = {row for row, after in pairwise(outputs) if not is_bad[after]}
         for row in in_order:
             kind, is_mask = keys[row].kind, keys[row].tag in self._masks or row in absorbed
-            if kind == "data" and is_mask:
+            if kind in ("data", "taps", "activation_gradients") and is_mask:
                 continue
             # A mask that is added to scores has only zeros besides, and a buffer may be a bound.
-            is_mask |= kind == "buffers" or (kind == "data" and rows["norm"][row] == 0)
+            is_mask |= kind in ("buffers", "taps") or (kind == "data" and rows["norm"][row] == 0)
             if rows["nan"][row] or (is_bad[row] and not is_mask):
                 return int(row)
         return None
