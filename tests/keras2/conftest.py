@@ -2,6 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite(
     "tests.keras.harness",
+    "tests.keras.inner_values",
     "tests.keras.models",
     "tests.keras.private_names",
     "tests.keras.stock",

@@ -170,3 +170,20 @@ def test_a_loss_from_outside_the_replicas_gets_a_notice():
     _, losses = mirrored(lambda loss, *_: loss)
     with pytest.warns(LayerboardWarning, match="no layer is logged.*outside MirroredStrategy.run"):
         summarize_layers(tf.add_n(losses), strict=True)
+
+
+def test_the_gradients_of_activations_are_those_of_the_whole_batch():
+    with new_graph():
+        loss, outputs = model(ROWS.ravel(), LABELS.ravel())
+        with started() as session:
+            expected = session.run(tf.gradients(loss, list(outputs.values())))
+    result, fetches = mirrored(
+        lambda loss, optimizer, step: optimize_loss(
+            loss, step, None, optimizer, **OPTIONS, kinds="all"
+        )
+    )
+    with started() as session:
+        session.run(fetches)
+        run = finished(result, session)
+    for name, gradient in zip(outputs, expected, strict=True):
+        assert_logged(run, f"{name}/activations/gradients", 0, gradient, 1e-4)

@@ -245,7 +245,7 @@ class Fit:
     def _needs_capture(self) -> bool:
         """One step is captured in any case, for the layers' order, shapes and graph."""
         watched = self._watched
-        return watched.flow is None or any(map(watched.wants, ("activations", "gradients", "data")))
+        return watched.flow is None or watched.wants_passes
 
     def _before_sampled_step(self, execution: _Execution) -> None:
         batches = execution.batches

@@ -36,7 +36,9 @@ class JaxEngine(Engine):
         super().__init__(watched)
         model = self._model
         self.meter = Meter()
-        self.eager = bool(model.run_eagerly or not model.jit_compile)
+        is_eager = bool(model.run_eagerly or not model.jit_compile)
+        # Marking the outputs for their gradients could change how the real step rounds.
+        self.eager = is_eager and not watched.wants_output_gradients
         self.ranks = JaxRanks()
         groups = (
             model.trainable_variables,
@@ -52,7 +54,7 @@ class JaxEngine(Engine):
         }
         self._state: Any = None
         self._replay_step = (
-            self._eager_replay if self.eager else jax.jit(self._traced_replay, static_argnums=2)
+            self._eager_replay if is_eager else jax.jit(self._traced_replay, static_argnums=2)
         )
 
     def can_take(self) -> bool:
@@ -139,7 +141,7 @@ class JaxEngine(Engine):
 
     def _eager_replay(self, state: Any, batch: Any, runs_optimizer: bool) -> tuple[Captured, Any]:
         capture = Capture(self._watched, self.graph())
-        with capture.tapping():
+        with capture.tapping(), _without_rematerialization(self._watched.library.Layer):
             _, state = self._model.train_step(state, batch)
         self._watched.flow = self._watched.flow or capture.flow()
         return capture.captured, state if runs_optimizer else None

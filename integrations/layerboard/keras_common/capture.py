@@ -1,14 +1,20 @@
 """Capturing the activations, gradients and data flow of one batch, on one replica."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from layerboard.keras_common import taps
+from layerboard.keras_common.inner_values import InnerValues
 from layerboard.keras_common.inventory import Entry, holds_numbers
 from layerboard.keras_common.optimizers import micro_batches_of, unwrapped
+from layerboard.keras_common.output_gradients import OutputGradients
+from layerboard.keras_common.outputs import Output, Padded
+from layerboard.keras_common.probe import Probe, Receiver, probe_for
 from layerboard.keras_common.surroundings import Seen, Surroundings, dense_tensor
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model import flow
@@ -23,25 +29,10 @@ _UNREACHABLE = (
 _NOT_NUMBERS = "it holds no tensor of real numbers, by itself or in a list, tuple or dictionary"
 
 
-class Output(NamedTuple):
-    """Which activation a tensor is. `order` is first, as compilers sort the keys of a result."""
-
-    order: int
-    layer: str
-    number: int
-    unit_axis: int | None
-
-
-class Padded(NamedTuple):
-    """An output with Keras's mask, which is False at the padding."""
-
-    tensor: Any
-    mask: Any
-
-
 class Captured(NamedTuple):
-    """Tensors or their readings. An activation has one per replica, and a gradient may be None."""
+    """Tensors or their readings. A gradient may be None."""
 
+    # With their gradients, and the values from inside the layers. Each has one per replica.
     activations: dict[Output, list[Any]]
     gradients: dict[ParameterId, Any]
     seen: Seen | None = None
@@ -82,6 +73,9 @@ class Capture:
         self.runs_optimizer, self._on_update = runs_optimizer, on_update
         self._layer_guard = watched.notices.guard("capture a layer's output or the loss")
         self._surroundings = Surroundings(watched, graph, self._layer_guard)
+        self._probe = probe = probe_for(watched, graph)
+        self._output_gradients = OutputGradients(watched, graph, probe)
+        self._order = itertools.count()
         self._frames: list[_Frame] = []
         self._visits: list[flow.Visit] = []
         self._inputs: dict[Hashable, str] = {}
@@ -90,19 +84,37 @@ class Capture:
         self._looked_for: set[int] = set()
         self._rematerialized: set[int] = set()
         self._channels_first = False
+        # Not a method, as a cycle would keep the step's tensors until the next collection.
+        is_repeating = partial(_is_repeating, probe, self._rematerialized, self._frames)
+        self._inner = InnerValues(watched, graph, probe, keep, is_repeating)
 
     @contextlib.contextmanager
     def tapping(self) -> Iterator[None]:
         watched = self._watched
-        with taps.tapping(self.listeners, watched.library, watched.optimizers.all):
+        with taps.tapping(self.listeners, watched.library, watched.optimizers.all), self.inside():
             yield
         self.finish()
 
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        """Watch the functions that layers call, and the backward pass."""
+        follows = self._watched.wants_output_gradients
+        with (
+            self._inner.watching(),
+            self._probe.following() if follows else contextlib.nullcontext(),
+        ):
+            yield
+
     @property
     def listeners(self) -> tuple[taps.Listener, ...]:
-        return self, self._surroundings
+        return self, self._surroundings, self._inner
 
     def finish(self) -> None:
+        self._output_gradients.clear()
+        self._inner.report()
+        self.captured.activations.update(
+            (key._replace(order=next(self._order)), each) for key, each in self._inner.found.items()
+        )
         self.captured = self.captured._replace(seen=self._surroundings.finish())
 
     def flow(self) -> flow.DataFlow:
@@ -130,7 +142,7 @@ class Capture:
     def before_update(self, optimizer: Any, update: Callable[[], taps.Update]) -> None:
         with self._watched.notices.guard("capture the gradients"):
             self._on_update()
-            if self._watched.wants("gradients"):
+            if self._watched.wants("gradients") or self._watched.wants_output_gradients:
                 self._note_gradients(optimizer, *update())
 
     def _frame_for(
@@ -147,7 +159,7 @@ class Capture:
         )
         if in_training:
             self._in_training.add(entry.name)
-        if entry.inside_leaf or self._is_recomputed(entry):
+        if entry.inside_leaf or (self._is_recomputed(entry) and not self._probe.is_repeating):
             return None
         if self._watched.internals.recomputes(layer):
             self._rematerialized.add(id(layer))
@@ -201,6 +213,7 @@ class Capture:
         whole = entry.is_leaf or (entry.parent is not None and entry.kind == "attention")
         tensors, nodes = [], []
         masks: dict[int, Any] = {}
+        returned: dict[int, Any] = {}
         for output in self._tensors(outputs):
             if (tensor := self._graph.reach(output)) is None:
                 watched.called[entry.name] = _UNREACHABLE
@@ -211,29 +224,36 @@ class Capture:
             if whole or node not in frame.old:
                 tensors.append(tensor)
                 nodes.append(node)
+                returned[id(tensor)] = output
                 mask = watched.internals.mask_of(output)
                 masks[id(tensor)] = frame.mask if mask is None and not masks else mask
-        if tensors:
+        if tensors and not self._probe.is_repeating:
             reads = frame.reads if entry.is_leaf else nodes
             self._visits.append(flow.Visit(entry.name, reads, nodes, _shape_of(tensors[0])))
         numeric = [each for each in tensors if holds_numbers(each)]
         if whole and entry.weights and not numeric:
             watched.called[entry.name] = watched.called.get(entry.name) or _NOT_NUMBERS
-        if entry.logged and watched.wants("activations"):
-            for tensor in numeric[: MOST_ACTIVATIONS - self._outputs_of[entry.name]]:
-                self._note_output(entry, tensor, masks[id(tensor)])
+        for tensor in numeric if entry.logged else ():
+            receive = None
+            if self._outputs_of[entry.name] < MOST_ACTIVATIONS and not self._probe.is_repeating:
+                receive = self._note_output(entry, tensor, masks[id(tensor)])
+            if watched.wants_output_gradients:
+                self._probe.follow(entry.name, returned[id(tensor)], receive)
 
-    def _note_output(self, entry: Entry, tensor: Any, mask: Any) -> None:
+    def _note_output(self, entry: Entry, tensor: Any, mask: Any) -> Receiver | None:
+        """Returns what takes its gradient, if that is wanted."""
         rank = len(_shape_of(tensor) or ())
         first = self._channels_first and entry.kind not in _UNITS_LAST
         axis = None if rank < 2 else 1 if first else rank - 1
-        output = Output(
-            len(self.captured.activations), entry.name, self._outputs_of[entry.name], axis
-        )
+        output = Output(next(self._order), entry.name, self._outputs_of[entry.name], unit_axis=axis)
         self._outputs_of[entry.name] += 1
-        if axis == rank - 1 and (mask := dense_tensor(self._graph, mask)) is not None:
-            tensor = Padded(tensor, mask)
-        self.captured.activations[output] = [self._keep(tensor, axis)]
+        mask = dense_tensor(self._graph, mask) if axis == rank - 1 else None
+        if self._watched.wants("activations"):
+            whole = tensor if mask is None else Padded(tensor, mask)
+            self.captured.activations[output] = [self._keep(whole, axis)]
+        if self._watched.wants_output_gradients:
+            return self._output_gradients.receiver(entry, output, mask)
+        return None
 
     def _note_gradients(self, optimizer: Any, gradients: Any, variables: Any, state: Any) -> None:
         watched = self._watched
@@ -249,7 +269,11 @@ class Capture:
             if state is not None:
                 mapping = list(zip(optimizer.variables, state, strict=True))
                 stack.enter_context(watched.library.StatelessScope(mapping))
-            for gradient, variable in zip(gradients, variables, strict=False):
+            if watched.wants_output_gradients:
+                for key, gradient in self._output_gradients.take(optimizer, variables):
+                    self.captured.activations[key] = [self._keep(gradient, None)]
+            wanted = gradients if watched.wants("gradients") else ()
+            for gradient, variable in zip(wanted, variables, strict=False):
                 weight = watched.inventory.weights.get(id(variable))
                 if weight is None or weight.id in self.captured.gradients:
                     continue
@@ -272,6 +296,11 @@ class Capture:
             return None
         total = self._watched.library.ops.add(gradient, earlier.value)
         return self._graph.reach(self._graph.divide(total, micro_batches))
+
+
+def _is_repeating(probe: Probe, rematerialized: set[int], frames: list[_Frame]) -> bool:
+    """Whether the code that is running may be a backward pass's rerun of a `call`."""
+    return probe.is_repeating or bool(rematerialized and not frames)
 
 
 def _shape_of(tensor: Any) -> tuple[int | None, ...] | None:

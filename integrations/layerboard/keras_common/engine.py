@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from layerboard.keras_common.capture import Captured, Padded
+from layerboard.keras_common.capture import Captured
 from layerboard.keras_common.inventory import dtype_name
+from layerboard.keras_common.outputs import Padded
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 from layerboard.session.ranks import Ranks
@@ -108,7 +109,7 @@ class Engine:
             if tensor is not None and _is_mask_over(mask, tensor):
                 rows = self._selected(tensor, mask)
                 if rows.shape[0]:
-                    value, unit_axis = rows, len(rows.shape) - 1
+                    value, unit_axis = rows, None if unit_axis is None else len(rows.shape) - 1
         return self.meter.measure(value, unit_axis)
 
     def totals_reader(self, variables: Sequence[Any]) -> Callable[[], Totals]:

@@ -98,6 +98,22 @@ class Internals:
         read = getattr(masking, "get_keras_mask", None)
         return read(tensor) if read else getattr(tensor, "_keras_mask", None)
 
+    def copy_mask(self, tensor: Any, to: Any) -> None:
+        if (mask := self.mask_of(tensor)) is not None:
+            masking = sys.modules[f"{self._library.__name__}.src.backend.common.masking"]
+            masking.set_keras_mask(to, mask)
+
+    def backend_function(self, path: str) -> list[tuple[Any, str]]:
+        """The module and the name by which Keras 3's own code calls one of `keras.ops`."""
+        if not hasattr(self._library, "ops"):
+            return []
+        backend = sys.modules.get(f"{self._library.__name__}.src.backend")
+        part, name = path.split(".")
+        module = getattr(getattr(backend, "ops", backend), part, None)
+        lost = f"what layers give to keras.ops.{name}"
+        is_known = hasattr(self._library.ops, name) and self._has(module, name, lost)
+        return [(module, name)] if is_known else []
+
     # ---- Losses ----
 
     def settings_of(self, loss: Any) -> dict[str, Any] | None:

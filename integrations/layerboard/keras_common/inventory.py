@@ -71,6 +71,8 @@ class Inventory:
         self.weights: dict[int, Weight] = {}
         # Running statistics.
         self.buffers: dict[ParameterId, Any] = {}
+        # The names of the layers that have had a tap, an attention or experts.
+        self.with_inner_values: set[str] = set()
         self.scan()
 
     @property
@@ -93,6 +95,7 @@ class Inventory:
         return [*shapes, *((each.kind, activation_of(each)) for each in self.entries.values())]
 
     def describe(self, shapes: dict[str, Shape], followed_by: dict[str, str]) -> list[Layer]:
+        shown = shapes.keys() | self.with_inner_values
         return [
             Layer(
                 name=entry.name,
@@ -105,7 +108,7 @@ class Inventory:
             )
             for entry in self.entries.values()
             if entry.logged
-            and (entry.weights or entry.name in shapes or (entry.is_leaf and not entry.inside_leaf))
+            and (entry.weights or entry.name in shown or (entry.is_leaf and not entry.inside_leaf))
         ]
 
     def _add(self, layer: Any, name: str, parent: Entry | None, classes: Sequence[type]) -> None:

@@ -8,7 +8,9 @@ from layerboard.keras_common.capture import Captured
 from layerboard.keras_common.declared_flow import declared_flow
 from layerboard.keras_common.engine import Engine
 from layerboard.keras_common.inventory import Entry, Weight
+from layerboard.keras_common.optimizer_state import state_of
 from layerboard.keras_common.optimizers import unwrapped
+from layerboard.keras_common.outputs import Output
 from layerboard.keras_common.surroundings import Seen
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.layers import ROOT, ParameterId
@@ -70,9 +72,14 @@ class Sampler:
             reading.replayed = replayed
             return reading
 
+        def read_output(key: Output, value: Any) -> Any:
+            if key.kind == "attention":
+                return value._replace(logits=read(value.logits), entropy=read(value.entropy))
+            return (value, replayed) if key.kind == "experts" else read(value, key.unit_axis)
+
         activations = sorted(captured.activations.items())
         return Captured(
-            {key: [read(each, key.unit_axis) for each in parts] for key, parts in activations},
+            {key: [read_output(key, each) for each in parts] for key, parts in activations},
             {key: None if each is None else read(each) for key, each in captured.gradients.items()},
             captured.seen,
         )
@@ -87,9 +94,9 @@ class Sampler:
     def add(self, captured: Captured) -> None:
         """Add one batch's readings. The last batch's gradients include those before it."""
         if self._sample:
-            for key, readings in captured.activations.items():
-                for reading in readings:
-                    self._sample.add("activations", (key.layer, key.number), reading)
+            for key, parts in captured.activations.items():
+                for each in parts:
+                    _add_output(self._sample, key, each)
             self._gradients = captured.gradients
         trains = any(each.trainable for each in self._watched.inventory.weights.values())
         if trains and self._watched.wants("gradients") and not captured.gradients:
@@ -108,6 +115,9 @@ class Sampler:
             return None
         value, weights = self._engine.value, self._logged_weights()
         sample.after_update(((w.id, value(w.variable)) for w in weights if w.trainable), replayed)
+        if sample.wants("optimizer_state"):
+            with self._watched.notices.guard("read the optimizer's state"):
+                self._read_state(sample, replayed)
         sample.collect()
         for weight in weights if gradients else ():
             if gradients.get(weight.id) or (weight.trainable and weight.id in gradients):
@@ -140,7 +150,8 @@ class Sampler:
         with watched.notices.guard("describe the model's layers"):
             weights = watched.inventory.weights.values()
             sample.leave_out_quantized([w.id for w in weights if w.logged and w.is_quantized])
-            known = (watched.flow is None, [each.trainable for each in self._logged_weights()])
+            trainable = [each.trainable for each in self._logged_weights()]
+            known = (watched.flow is None, len(watched.inventory.with_inner_values), trainable)
             if known != self._described:
                 self._described = known
                 flow = watched.flow or declared_flow(watched)
@@ -152,6 +163,21 @@ class Sampler:
     def _read_buffers(self, sample: SampleBuilder, replayed: bool = False) -> None:
         for key, each in self._watched.inventory.buffers.items() if sample.wants("buffers") else ():
             sample.add("buffers", key, self._engine.value(each), replayed=replayed)
+
+    def _read_state(self, sample: SampleBuilder, replayed: bool) -> None:
+        watched = self._watched
+        for optimizer in watched.optimizers.all:
+            trained = watched.step_facts.updated.get(id(optimizer)) or [
+                each.variable for each in watched.inventory.weights.values() if each.trainable
+            ]
+            if not watched.is_keras_2:
+                is_built = unwrapped(optimizer).built
+                trained = watched.internals.variables_of(unwrapped(optimizer)) if is_built else ()
+            for variable, name, state in state_of(optimizer, trained):
+                weight = watched.inventory.weights.get(id(variable))
+                if weight and weight.logged and weight.trainable:
+                    value = self._engine.value(state)
+                    sample.add("optimizer_state", (*weight.id, name), value, replayed=replayed)
 
     def _add_step_facts(self, sample: SampleBuilder) -> None:
         known, weights = self._watched.step_facts, self._watched.inventory.weights
@@ -229,6 +255,15 @@ class Sampler:
         with self._engine.reading(optimizer):
             scale = optimizer.loss_scale if watched.is_keras_2 else optimizer.scale_loss(1.0)
             return self._engine.number(scale)
+
+
+def _add_output(sample: SampleBuilder, key: Output, value: Any) -> None:
+    if key.kind == "attention":
+        sample.add_attention(key.layer, *value)
+    elif key.kind == "experts":
+        sample.add_experts(key.layer, *value)
+    else:
+        sample.add(key.kind, (key.layer, key.name), value)  # type: ignore[arg-type]
 
 
 def _leaf_around(entry: Entry) -> Entry:

@@ -51,6 +51,9 @@ class _Thread(threading.local):
     listeners: tuple[Listener, ...] = ()
     is_in_optimizer = False
     is_in_loss = False
+    # By the id of a function's owner and its name.
+    handlers: Mapping[tuple[int, str], tuple[Method, ...]] = {}
+    replace_outputs: Callable[[Any], Any] | None = None
 
 
 _thread = _Thread()
@@ -100,6 +103,45 @@ def replaced(owner: Any, name: str, replacement: Method) -> AbstractContextManag
     return patched(owner, name, wrap)
 
 
+@contextlib.contextmanager
+def around(owner: Any, name: str, handler: Method) -> Iterator[None]:
+    """Have this thread's calls of a function go to `handler(function, *args, **kwargs)`."""
+    key, before = (id(owner), name), _thread.handlers
+
+    def wrap(original: Method) -> Method:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            function = original
+            for each in _thread.handlers.get(key, ()):
+                function = partial(each, function)
+            return function(*args, **kwargs)
+
+        return call
+
+    with patched(owner, name, wrap):
+        _thread.handlers = {**before, key: (*before.get(key, ()), handler)}
+        try:
+            yield
+        finally:
+            _thread.handlers = before
+
+
+@contextlib.contextmanager
+def replacing_outputs(library: Any, replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Have Keras 3's layers return what `replace` makes of their outputs, in this thread."""
+
+    def call(original: Method, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(operation, *args, **kwargs)
+        return replace(outputs) if isinstance(operation, library.Layer) else outputs
+
+    # Below `Layer.__call__`, so that an activity regularizer gets the replacement too.
+    with around(library.Operation, "__call__", call):
+        _thread.replace_outputs = replace
+        try:
+            yield
+        finally:
+            _thread.replace_outputs = None
+
+
 def tap_layer(original: Method, stateless: bool = False) -> Method:
     def tapped(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A stateless call takes and returns the layer's variables too.
@@ -107,6 +149,8 @@ def tap_layer(original: Method, stateless: bool = False) -> Method:
         entered = [each for each in _thread.listeners if each.enter_layer(layer, inputs, kwargs)]
         try:
             result = original(layer, *args, **kwargs)
+            if stateless and _thread.replace_outputs:
+                result = (_thread.replace_outputs(result[0]), *result[1:])
             outputs = result[0] if stateless else result
             return result
         finally:

@@ -10,6 +10,8 @@ from layerboard.keras_common.optimizers import Optimizers, optimizers_of
 from layerboard.model.flow import DataFlow
 from layerboard.session.session import Session
 
+_OF_PASSES = ("activations", "gradients", "data", "attention", "activation_gradients")
+
 
 class StepFacts(NamedTuple):
     """What a step shows when its Python runs: for a compiled one, only when it is traced."""
@@ -44,6 +46,15 @@ class WatchedModel:
         traits = self.has_stock_step, self.is_keras_2
         found = optimizers or optimizers_of(self.inventory.layers, *traits)
         self.optimizers = Optimizers(found, *traits)
+        self.wants_output_gradients = session.wants("activation_gradients")
+        if self.wants_output_gradients and self.backend == "jax" and not session.options.replay:
+            self.wants_output_gradients = False
+            self.notices.warn(
+                "on JAX, activation_gradients come only from a replay, so with replay=False they "
+                "are not logged. To silence this, leave them out of `kinds`."
+            )
+        # Whether any kind needs a look into the forward or the backward pass.
+        self.wants_passes = any(map(session.wants, _OF_PASSES))
         # Known once a step has been captured.
         self.flow: DataFlow | None = None
         self.step_facts = StepFacts()

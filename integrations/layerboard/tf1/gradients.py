@@ -16,6 +16,10 @@ from layerboard.tf1.gate import GRADIENTS_SCOPE, our_scope
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Pairs: TypeAlias = list[tuple[Gradient | None, tf.Variable]]
 
+# tf.gradients names its ops after those that it differentiates.
+GRADIENT_OF = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
+# These may hand their gradient on as it is, and leave no op with their name.
+PASSING_ON = frozenset({"Identity", "Add", "AddV2", "AddN", "Sub"})
 # The names of the ops that `tf.clip_by_*` make. Each takes the clipped tensor as its first input.
 _CLIPPING = re.compile(
     r"(.*/)?clip_by_(global_norm|norm|average_norm|value)(_\d+)?"

@@ -12,9 +12,10 @@ from layerboard.model.tags import MOST_ACTIVATIONS, Tags
 from layerboard.session.sample import NormPart, SampleBuilder
 from layerboard.session.session import Session
 from layerboard.tf1 import graph_def, replicas
+from layerboard.tf1.backward import Backward, OutputGradient
 from layerboard.tf1.gate import Gate
 from layerboard.tf1.gradients import Gradient
-from layerboard.tf1.inventory import GraphLayer, Inventory
+from layerboard.tf1.inventory import GraphLayer, Inventory, is_readable
 from layerboard.tf1.subgraph import ancestors, is_updated
 from layerboard.tf1.surroundings import Surroundings, surroundings_of
 from layerboard.tf1.training_step import TrainingStep
@@ -35,6 +36,7 @@ class Tensors(NamedTuple):
     weights: dict[ParameterId, tf.Tensor]
     # One for each replica.
     activations: dict[tuple[str, int], list[tf.Tensor]]
+    activation_gradients: dict[tuple[str, int], list[tf.Tensor]]
     gradients: dict[ParameterId, Any]
     # The gradients that make up the whole model's norm, where those above do not.
     for_norm: list[Any]
@@ -74,12 +76,17 @@ class Sampler:
             for key, variable in self._variables.items()
             if variable.op.name in by_variable
         }
-        self._outputs = {
+        outputs = {
             (layer.name, number): output
             for layer in self._layers
-            if layer.is_readable and run.wants("activations")
+            if layer.is_readable
             for number, output in enumerate(layer.outputs[:MOST_ACTIVATIONS])
         }
+        self._outputs = outputs if run.wants("activations") else {}
+        self._output_gradients: dict[tuple[str, int], list[OutputGradient]] = {}
+        if run.wants("activation_gradients"):
+            with run.notices.guard("find the gradients of the activations"):
+                self._find_output_gradients(outputs)
         self._buffers = {
             (layer.name, name): variable
             for layer in self._layers
@@ -95,6 +102,27 @@ class Sampler:
         self._unit_axes = {layer.name: layer.unit_axis for layer in self._layers}
         self._is_described = False
         self._give_notices()
+
+    def _find_output_gradients(self, outputs: dict[tuple[str, int], tf.Tensor]) -> None:
+        training, backward = self.training, Backward(self.training)
+        sides = [
+            (each, replicas.counterparts(training.loss, each)) for each in training.other_losses
+        ]
+        trained = {name for (name, _), gradient in self._gradients.items() if gradient is not None}
+        missing: dict[str, None] = {}
+        for key, output in outputs.items():
+            every = [(training.loss, output), *((loss, of(output)) for loss, of in sides)]
+            found = [backward.gradient(*each) for each in every]
+            if all(each and is_readable(each.scaled) for each in found):
+                self._output_gradients[key] = list(filter(None, found))
+            elif key[0] in trained and backward.leads_to_a_loss(output):
+                missing[key[0]] = None
+        if missing:
+            self._run.notices.warn(
+                f"the gradient of the output of {', '.join(missing)} is not logged, as it was not "
+                "found among the ops of one call of tf.gradients or compute_gradients. To silence "
+                "this, leave 'activation_gradients' out of kinds."
+            )
 
     def _new_sample(self, step: int, final: bool = False) -> SampleBuilder:
         """The first one describes the model, as the graph may grow until then."""
@@ -128,6 +156,7 @@ class Sampler:
         logged: dict[str, Iterable[tuple[str, str | int]]] = {
             "weights": self._variables,
             "activations": self._outputs,
+            "activation_gradients": self._output_gradients,
             "gradients": trained,
             "updates": trained,
             "buffers": self._buffers,
@@ -171,6 +200,10 @@ class Sampler:
         return Tensors(
             self.weights(read, "weights") or self.weights(read, "updates"),
             activations,
+            {
+                key: [x.unscaled(admit) for x in each]
+                for key, each in self._output_gradients.items()
+            },
             gradients,
             [] if is_covered else [_admitted(*pair, admit) for pair in whole],
             {name: admit(tensor) for name, tensor in facts.items() if tensor is not None},
@@ -190,6 +223,9 @@ class Sampler:
             unit_axis = self._unit_axes[name_and_number[0]]
             for output in outputs:
                 sample.add("activations", name_and_number, output, unit_axis)
+        for name_and_number, outputs in tensors.activation_gradients.items():
+            for output in outputs:
+                sample.add("activation_gradients", name_and_number, output)
         sample.before_update(
             (key, weight, with_updates and self._variables[key].op.name in self._trained)
             for key, weight in self._initialized(tensors.weights)

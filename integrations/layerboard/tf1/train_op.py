@@ -1,19 +1,20 @@
 """Reading the update, the gradients and the learning rate from a train op that the user built."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from layerboard.tf1.gradients import Gradient, Pairs, before_clipping, tensors_of
+from layerboard.tf1.gradients import (
+    GRADIENT_OF,
+    PASSING_ON,
+    Gradient,
+    Pairs,
+    before_clipping,
+    tensors_of,
+)
 from layerboard.tf1.subgraph import Subgraph, ancestors, is_write, scope_of, variable_behind
 from layerboard.tf1.training_step import TrainingStep
-
-# tf.gradients names its ops after those that it differentiates.
-_GRADIENT_OF = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
-# These may hand their gradient on as it is, and leave no op with their name.
-_PASSING_ON = frozenset({"Identity", "Add", "AddV2", "AddN", "Sub"})
 
 
 class TrainOp:
@@ -38,7 +39,7 @@ class TrainOp:
         """Whether it applies this loss's gradients. A GAN, say, has train ops that do not."""
         if pairs:
             return any(each.op in self._subgraph for each in tensors_of(pairs))
-        found = (_GRADIENT_OF.search(op.name) for op in self._subgraph)
+        found = (GRADIENT_OF.search(op.name) for op in self._subgraph)
         differentiated = {each[1] for each in found if each}
         updated = {each.op for each in self._variables if self._writes[each.op.name]}
         terms, missing, has_term = [loss.op], [], False
@@ -47,7 +48,7 @@ class TrainOp:
             scopes = term.name.split("/")
             if any("/".join(scopes[at:]) in differentiated for at in range(len(scopes))):
                 has_term = True
-            elif term.type in _PASSING_ON:
+            elif term.type in PASSING_ON:
                 terms += [each.op for each in term.inputs]
             elif term.type != "StopGradient":
                 missing.append(term)

@@ -100,6 +100,7 @@ class _Choice:
 
         queries = most(MOST_LOGITS // (heads * keys), FEWEST_QUERIES)
         wanted = most(queries // least(length, FEWEST_QUERIES), 2)
+        examples = most(examples, 1)  # a replica may be given none
         self.example_stride = _rounded_up(examples, wanted)
         self.stride = _rounded_up(length, queries // _rounded_up(examples, self.example_stride))
         self.first, self._shape = self.stride // 2, library.shape

@@ -35,6 +35,11 @@ def captures_of(function: Any) -> Iterable[tuple[Any, Any]]:
     return list(function.graph.captures)
 
 
+def is_recorded(tensor: Any) -> bool:
+    """Whether a tape that is recording now can give this tensor's gradient."""
+    return bool(sys.modules["tensorflow.python.eager.record"].should_record_backprop([tensor]))
+
+
 def is_scratch(graph: Any) -> bool:
     """Whether Keras made this graph only to work out a layer's shapes."""
     return bool(graph.name.startswith("scratch_graph"))
