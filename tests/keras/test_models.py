@@ -318,3 +318,15 @@ def test_a_running_sum_over_many_calls_gives_a_graph_of_linear_size():
     model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
     fit(model, normal(BATCH, 2), normal(BATCH, 2), [board()])
     assert max(len(node.input) for node in python_reader("run").graph.node) == MOST_SOURCES
+
+
+def test_quantized_kernels_are_left_out_with_a_notice():
+    layers = keras.layers.Dense(8, name="coded"), keras.layers.Dense(2, name="head")
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    layers[0].quantize("int8")
+    model.compile("sgd", "mse")
+    with pytest.warns(LayerboardWarning, match="quantized weights are left out.*coded/"):
+        fit(model, normal(ROWS, 4), normal(ROWS, 2), [board()])
+    run = layerboard.read("run")
+    assert "coded/weights" not in run.stats
+    assert {"coded/activations", "coded/biases", "head/weights/updates"} <= set(run.stats)

@@ -11,6 +11,7 @@ import pytest
 import layerboard
 from layerboard import LayerboardWarning
 from layerboard.keras_common.sampler import Sampler
+from layerboard.session import voting
 from tests.keras.harness import batches, board, fit, network, python, state_of
 from tests.support.checks import assert_histogram, assert_identical, assert_logged
 from tests.support.problem import BATCH, Problem
@@ -58,6 +59,8 @@ def train(framework, rank, addresses):
             _check_that_a_replay_may_fail_in_one(rank, fit_with, unwatched)
         if framework == "jax":
             _check_that_missing_shards_are_reported(rank, keras)
+        if framework != "torch":
+            _check_that_the_first_does_not_replay_alone(rank, fit_with, unwatched)
 
 
 def _check_that_on_finding_stops_both(rank, fit_with):
@@ -81,6 +84,16 @@ def _check_that_a_replay_may_fail_in_one(rank, fit_with, unwatched):
             assert_identical(unwatched, fit_with(board(logdir="failed", strict=False)))
     if rank == 0:
         assert list(layerboard.read("failed").stats["hidden/weights/updates"].steps) == [0, 1]
+
+
+def _check_that_the_first_does_not_replay_alone(rank, fit_with, unwatched):
+    warned = pytest.warns(LayerboardWarning, match="or that has no Board")
+    with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if rank else warned:
+        patch.setattr(voting, "PATIENCE_SECONDS", 0.5)
+        boards = [] if rank else [board(logdir="alone", on_finding=print)]
+        assert_identical(unwatched, fit_with(*boards))
+    if rank == 0:
+        assert list(layerboard.read("alone").stats["hidden/weights/updates"].steps) == [0, 1]
 
 
 def _check_that_missing_shards_are_reported(rank, keras):

@@ -234,6 +234,8 @@ class Fit:
         execution.due = [step for step in upcoming if is_due(step) or step == self._sampler.step]
         if execution.due and (execution.size > 1 or not engine.eager):
             self._replays.agree()
+        if execution.due and not engine.may_communicate():
+            return False
         if execution.size > 1:
             return bool(execution.due) or engine.takes_cheaply
         if not execution.due:

@@ -34,7 +34,9 @@ class Replays:
         if self._agreed and not self._engine.ranks.all_agree(self.enabled):
             failed_elsewhere, self.enabled, self._agreed = self.enabled, False, False
             if failed_elsewhere and self._engine.ranks.is_first:
-                self._notices.warn(f"a replay failed in another process. {_REMEDY}")
+                self._notices.warn(
+                    f"a replay failed in another process, or that has no Board. {_REMEDY}"
+                )
 
     def report(self, step_failed: bool) -> None:
         """Call after the real step. If that has failed too, the replay was not at fault."""

@@ -47,6 +47,10 @@ class Engine:
         """Whether `take` knows how this release of Keras passes batches."""
         return True
 
+    def may_communicate(self) -> bool:
+        """False if taking a batch would be a collective that some process does not join."""
+        return True
+
     def split(self, arguments: Arguments) -> Sequence[Arguments]:
         """One execution as several, where that makes no difference to training."""
         return (arguments,)
@@ -116,8 +120,7 @@ class Engine:
         """A function, cheap enough for every step, that copies these scalar variables' values."""
         raise NotImplementedError
 
-    @staticmethod
-    def number(value: Any) -> float:
+    def number(self, value: Any) -> float:
         """The value of a scalar tensor or variable."""
         raise NotImplementedError
 

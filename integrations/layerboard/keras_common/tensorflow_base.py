@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class TensorFlowBase(Engine):
 
     def value(self, variable: Any) -> Any:
         if (plain := self._plain(variable)) is None:
-            return tf.convert_to_tensor(variable)
+            return self._converted(variable)
         return read_variable(resource=plain.handle, dtype=plain.dtype)
 
     def readable(self, value: Any) -> Any:
@@ -76,9 +77,23 @@ class TensorFlowBase(Engine):
                 stack.enter_context(taps.replaced(np.random, "randint", spare.randint))
             yield
 
-    @staticmethod
-    def number(value: Any) -> float:
-        return float(tf.convert_to_tensor(value).numpy())
+    def number(self, value: Any) -> float:
+        return float(self._converted(value).numpy())
+
+    def may_communicate(self) -> bool:
+        return self._all_take_part
+
+    def _converted(self, value: Any) -> Any:
+        """Reading a metric or a running statistic takes a collective, if all are there for it."""
+        stored = _stored(value)
+        is_summed = getattr(stored, "synchronization", None) == tf.VariableSynchronization.ON_READ
+        if is_summed and not self._all_take_part:
+            value = self._strategy.experimental_local_results(stored)[0]
+        return tf.convert_to_tensor(value)
+
+    @cached_property
+    def _all_take_part(self) -> bool:
+        return self.ranks.all_agree(True)
 
     def _selected(self, tensor: Any, mask: Any) -> Any:
         return (

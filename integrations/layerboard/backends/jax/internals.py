@@ -4,6 +4,7 @@ Where a release lacks one, the function raises, and its caller gives one warning
 """
 
 import functools
+import sys
 from typing import Any
 
 import jax
@@ -33,3 +34,9 @@ def check_primal() -> None:
         return jax.grad(differentiated)(x)
 
     jax.make_jaxpr(outer)(1.0)
+
+
+def coordination_client() -> Any:
+    """None unless `jax.distributed` has been started, in a release that keeps it here."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return getattr(state, "client", None)

@@ -87,3 +87,9 @@ def default_summary_writer(writer: Any, records: Callable[[], Any], step: int) -
 
 def _summary_state() -> Any:
     return sys.modules["tensorflow.python.ops.summary_ops_v2"]._summary_state
+
+
+def coordinated_context() -> Any:
+    """The eager context, if it has the key-value store of a job of several workers."""
+    context = sys.modules["tensorflow.python.eager.context"].context()
+    return context if getattr(context, "coordination_service", None) else None
