@@ -91,7 +91,7 @@ def report_sample(training):
     with training.watched(every=1):
         training.seconds(training.step, 2)
         added = training.seconds(training.step, 9) - step
-    figure = f"+{added * 1e3:.1f} ms on {step * 1e3:.1f} ms, {added / read:.1f} reads"
+    figure = f"{added * 1e3:+.1f} ms on {step * 1e3:.1f} ms, {added / read:.1f} reads"
     report("a sample", figure, "<= 3 reads", added <= 3 * read)
 
 

@@ -73,11 +73,17 @@ def replaced(owner, name, replacement):
 
 def count_our_collectives(depth):
     """FSDP's own are all-gathers and reduce-scatters."""
-    calls, all_reduce = [], dist.all_reduce
+    calls, all_reduce, to_host = [], dist.all_reduce, torch.Tensor.cpu
+
+    def read_back(tensor):
+        assert tensor._use_count() == 1, "gloo's thread could be the one to free it, at exit"
+        return to_host(tensor)
+
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)), nn.Linear(4, 3))
     with (
         replaced(dist, "all_reduce", lambda *args: calls.append(all_reduce(*args))),
         replaced(DTensor, "full_tensor", None),
+        replaced(torch.Tensor, "cpu", read_back),
     ):
         fit(fsdp, f"depth_{depth}", model=model, ignore="vanishing-gradients")
     return len(calls)

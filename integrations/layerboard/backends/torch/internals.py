@@ -124,6 +124,11 @@ def parts_of(tensor: Any) -> list[Tensor]:
     return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
 
 
+def is_held_elsewhere(tensor: Tensor) -> bool:
+    """Whether C++ code refers to it."""
+    return hasattr(tensor, "_use_count") and tensor._use_count() > 1
+
+
 def norms(tensors: list[Tensor]) -> list[Tensor]:
     narrow = any(dtype.itemsize < 4 for dtype in {tensor.dtype for tensor in tensors})
     if _norms and not narrow:

@@ -4,6 +4,7 @@ Every rank measures its shards. One all-reduce agrees on each tensor's range, an
 counts in the buckets of that range. The number of collectives does not grow with the model.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -180,6 +181,14 @@ class ShardMeter:
         self._meter.collect()
 
 
+def _await_release(tensor: Tensor) -> None:
+    """Gloo's thread may still hold the tensor. To free it while Python exits would abort."""
+    for _ in range(250 if tensor.is_cpu else 0):
+        if not internals.is_held_elsewhere(tensor):
+            return
+        time.sleep(0.001)
+
+
 def _measure_here(shard: Shard, body: Body | None, meter: Meter) -> Reading | None:
     memo = shard.memo
     if not (body in memo and memo[body].row):
@@ -224,6 +233,7 @@ def _measure_across_ranks(
             part = torch.from_numpy(table[positions]).to(mesh.device_type)
             for axis in axes:
                 dist.all_reduce(part, operation, mesh.get_group(axis))
+                _await_release(part)
             table[positions] = part.cpu().numpy()
         return table
 
