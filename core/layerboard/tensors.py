@@ -6,7 +6,7 @@ import numbers
 import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,17 @@ from layerboard.stats.reading import Reading
 _BACKENDS = {"torch": "torch", "tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
 _NUMBERS = (float, int, np.floating, np.integer, numbers.Real)
 
-# A number that is still on a device comes as a function, which waits for it.
-Scalar = float | Callable[[], float]
+
+class Pending(NamedTuple):
+    """A number on its way from a device. Only the training thread asks about it."""
+
+    # Whether `fetch` would return at once. This must not wait.
+    is_ready: Callable[[], bool]
+    # None if there turns out to be no such number.
+    fetch: Callable[[], float | None]
+
+
+Scalar = float | Pending
 
 
 def as_scalars(values: Mapping[str, Any]) -> dict[str, Scalar]:

@@ -27,7 +27,7 @@ def train(steps, scalars_at, skipped=()):
         if session.is_due(step):
             logs.sample(session, step).commit(skipped=step in skipped)
         session.log(step, scalars_at(step))
-        session.signal("entropy", step, lambda step=step: step / 3)
+        session.signal("entropy", step, step / 3)
         session.end_step(step)
     session.finish()
 
@@ -71,17 +71,6 @@ def test_those_that_a_resume_replaces_are_gone(seen):
     train(range(5, 13), lambda step: {"loss": 0.5})
     assert joined(seen, 0) == [*((n, 1.0) for n in range(4)), *((n, 0.5) for n in range(5, 12))]
     same_on_reading(seen)
-
-
-def test_own_losses_on_a_device_are_fetched_at_samples_and_then_charted():
-    session, fetched = logs.started(every=5), []
-    for step in range(12):
-        if session.is_due(step):
-            logs.sample(session, step).commit()
-        session.loss(step, lambda step=step: fetched.append(step) or step / 2)
-        assert fetched == list(range(step // 5 * 5))
-    session.finish()
-    assert list(layerboard.read("run").scalars["layerboard/loss"].values * 2) == list(range(12))
 
 
 def test_the_users_loss_takes_over_when_the_adapters_own_stops():

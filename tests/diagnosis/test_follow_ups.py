@@ -47,12 +47,11 @@ def run(steps, is_dead, rests=lambda step: False, ranks=None, ahead=1, **options
     return findings, [step for step in sampled if step not in OPENING]
 
 
-def test_a_layer_that_dies_is_confirmed_fifty_steps_after_it_is_seen():
+def test_a_layer_that_dies_is_seen_in_a_burst_and_confirmed_forty_steps_later():
     model = seeded(mlp)
     (finding,) = train(model, 301, at={90: kill(model.fc1)}).findings
-    assert (finding.rule, finding.since_step, finding.step) == ("dead-units", 100, 150)
-    steps = layerboard.read("run").stats["fc0/activations"].steps.tolist()
-    assert steps == [*OPENING, 100, 125, 150, 200, 300]
+    assert (finding.rule, finding.since_step, finding.step) == ("dead-units", 93, 134)
+    assert "loss-spike" in finding.evidence["consequences"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from layerboard.model.layers import Layer, Parameter
 from layerboard.model.tables import Facts
 from layerboard.session.options import Options
 from layerboard.session.session import Session
+from layerboard.tensors import Pending
 from layerboard.viewer.views import Views
 from tests.diagnosis.helpers import digits_loss, poisoned_at, recorded, seeded, train
 
@@ -133,12 +134,11 @@ def test_only_a_training_loss_sets_off_a_sample(name, is_due):
     assert session.is_due(10) == is_due
 
 
-def test_a_loss_on_a_device_sets_off_a_sample_once_it_is_written():
-    session = started()
-    session.log(9, {"loss": lambda: math.nan})
-    session.flush()
+def test_a_loss_on_a_device_sets_off_a_sample_once_it_has_arrived():
+    session, arrived = started(), []
+    session.log(9, {"loss": Pending(lambda: bool(arrived), lambda: math.nan)})
     assert not session.is_due(10)
-    session.log(10, {"loss": lambda: math.nan})
+    arrived.append(True)
     assert session.is_due(11)
 
 

@@ -88,10 +88,17 @@ def test_what_on_finding_raises_stops_both_ranks(job):
     assert "on_finding stopped the run on rank 0 (LookupError: non-finite)" in second
 
 
-@pytest.mark.parametrize(("name", "steps"), [("ddp", [100, 125, 150]), ("fsdp", [100])])
-def test_rank_zero_follows_up_a_suspicion_only_if_it_needs_no_other(job, name, steps):
-    sampled = layerboard.read(job[0] / f"follow_up_{name}").stats["1/activations"].steps
-    assert sampled[sampled > 64].tolist() == steps
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_a_suspicion_is_followed_up(job, name):
+    sampled = layerboard.read(job[0] / f"follow_up_{name}").stats["0/weights/gradients"].steps
+    assert sampled[sampled > 64].tolist() == [100, 125, 150]
+
+
+@pytest.mark.parametrize(("name", "first"), [("ddp", 75), ("fsdp", 80), ("on_finding", 80)])
+def test_a_spike_on_one_rank_gives_a_burst_and_hangs_nothing(job, name, first):
+    sampled = layerboard.read(job[0] / f"spike_{name}").stats["0/weights/gradients"].steps
+    assert sampled[sampled > 64].tolist() == [first + each for each in (0, 1, 2, 4, 16)]
+    assert [results["spikes"] for results in job[1]] == [[], []]
 
 
 def test_only_the_first_rank_speaks(job):

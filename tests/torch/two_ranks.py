@@ -128,7 +128,7 @@ def follow_up(wrap):
     """A layer dies at step 90. Only rank 0 can know."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
-    with watching(model, logdir=f"follow_up_{wrap.__name__}", every=None):
+    with watching(model, logdir=f"follow_up_{wrap.__name__}", every=None, budget=None):
         wrapped = wrap(model)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         for step in range(151):
@@ -137,6 +137,26 @@ def follow_up(wrap):
             optimizer.zero_grad()
             wrapped(torch.randn(32, 4)).square().mean().backward()
             optimizer.step()
+
+
+def spike(wrap, name, **options):
+    """Rank 0 alone has a bad batch at step 72, and rank 1 at step 90."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+    with watching(model, logdir=f"spike_{name}", every=None, budget=None, **options):
+        wrapped = wrap(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(99):
+            optimizer.zero_grad()
+            loss = wrapped(torch.randn(64, 4)).square().mean()
+            (loss + 50 * (step == (72, 90)[RANK])).backward()
+            optimizer.step()
+
+
+def spikes():
+    spike(ddp, "ddp")
+    spike(fsdp, "fsdp")
+    spike(ddp, "on_finding", on_finding=print)
 
 
 def main():
@@ -156,6 +176,7 @@ def main():
     results["one_rank_fails"] = warnings_of(fail_on_the_second_rank)
     warnings_of(lambda: results.update(stopped=stop_on_a_finding()))
     warnings_of(lambda: [follow_up(ddp), follow_up(fsdp)])
+    results["spikes"] = warnings_of(spikes)
     results["fsdp_alone"] = warnings_of(watch_on_the_first_rank_only)
     fit(ddp, "ddp_alone" if RANK == 0 else None)
     Path(f"results_{RANK}").write_bytes(pickle.dumps(results))

@@ -25,6 +25,8 @@ SAMPLES_TO_CLEAR = 2
 # A rule's last finding takes in whatever else it finds and never clears, so a run's are bounded.
 MOST_PER_RULE = 5
 _MOST_NAMED = 3
+# The samples of a burst are too close together to show that a symptom lasts.
+_STEPS_APART = 20
 
 OnError = Callable[[str, Exception], None]
 _T = TypeVar("_T")
@@ -38,6 +40,8 @@ class _Streak:
     symptom: Symptom
     samples: Array
     since: Array
+    # The step of the latest sample that has added to `samples`.
+    counted_at: int
     # The latest weight-damaging symptom that came just before it, and the next sample's step.
     trigger: "tuple[_Streak, int] | None" = None
 
@@ -226,18 +230,23 @@ class Diagnosis:
             return None
         size, layers = len(self._network.names), symptom.layers
         samples, since = np.zeros(size, int), np.full(size, now.step)
+        if symptom.began is not None:
+            since[:] = symptom.began
         samples[layers] = 1
-        trigger = None
+        trigger, counted_at = None, now.step
         if len(layers) and (before := self._streaks.get(check)):
-            counts = check.follows_up or not now.facts.follow_up
+            is_apart = check.follows_up and now.step - before.counted_at >= _STEPS_APART
+            counts = is_apart or not now.facts.follow_up
+            counted_at = now.step if counts else before.counted_at
             going_on = layers[before.samples[layers] > 0]
             samples[going_on] = before.samples[going_on] + counts
-            since[going_on] = before.since[going_on]
+            if symptom.began is None:
+                since[going_on] = before.since[going_on]
             trigger = before.trigger if len(going_on) else None
         damaging = [] if check.damages_weights else self._showing(only_damaging=True)
         if causes := [each for each in damaging if self._explains(each.check, check)]:
             trigger = causes[0], now.step
-        return _Streak(check, symptom, samples, since, trigger)
+        return _Streak(check, symptom, samples, since, counted_at, trigger)
 
     def _showing(self, only_damaging: bool = False) -> list[_Streak]:
         """The streaks whose symptom is in some layer, in order of priority."""
@@ -258,6 +267,10 @@ class Diagnosis:
 
     def _report_one(self, streak: _Streak, before: list[_Streak], step: int, at_once: bool) -> None:
         check, symptom, layers = streak.check, streak.symptom, streak.symptom.layers
+        for record in self._records if symptom.passed is not None else ():
+            if record.check is check and record.onset == symptom.began:  # reported while it lasted
+                record.finding = _as_passed(record.finding, symptom.passed)
+                return
         lasted = streak.samples[layers] >= symptom.samples
         lasted &= (step - streak.since[layers] >= symptom.steps) & symptom.proven
         if not (left := self._fold(streak, (lasted | at_once) & self._heeded(streak))).any():
@@ -331,6 +344,8 @@ class Diagnosis:
             message += f" It also shows in {', '.join(others[:_MOST_NAMED])}{more}."
         finding = Finding(rule.name, rule.severity, name, step, evidence, advice, None, message)
         finding = replace(finding, label=self._network.label(name), since_step=onset)
+        if streak.symptom.passed is not None:
+            finding = _as_passed(finding, streak.symptom.passed)
         self._records.append(_Record(finding, streak.check, onset))
 
     def _clear_if_gone(self, record: _Record, step: int) -> None:
@@ -401,6 +416,10 @@ def diagnose(
     for table in tables:
         diagnosis.observe(model, table)
     return diagnosis.findings
+
+
+def _as_passed(finding: Finding, step: int | None) -> Finding:
+    return replace(finding, severity="info", cleared_step=step)
 
 
 def _warn_of_failure(rule: str, error: Exception) -> None:

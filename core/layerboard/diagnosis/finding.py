@@ -29,6 +29,7 @@ RULES = (
     "overfitting",
     "attention-collapse",
     "idle-experts",
+    "loss-spike",
 )
 
 

@@ -45,6 +45,9 @@ class Symptom(NamedTuple):
     proven: Array | bool = True
     # Layers that are back within the limit, but too near it for their finding to clear.
     lingering: Array = np.zeros(0, int)
+    # For an event between samples: its first step, and its last if it has passed without harm.
+    began: int | None = None
+    passed: int | None = None
 
     @classmethod
     def of(cls, layers: Array, words: Explanation, samples: int = 1, **rest: Any) -> "Symptom":

@@ -80,6 +80,10 @@ class Snapshot:
         self.activations = Columns(table.rows, rows_of["activations"])
         self.units = Columns(table.units, rows_of["activations"])
 
+    @property
+    def signal_names(self) -> list[str]:
+        return list(self._signals)
+
     def signal(self, name: str) -> Array:
         """The `step` and `value` of a signal, such as "loss", since the previous judged sample."""
         return self._signals.get(name, np.zeros(0, SIGNAL))

@@ -1,4 +1,4 @@
-"""Telling from its name which scalar is the training loss."""
+"""Telling from its name which scalar is the training loss, or the gradient's norm."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ _HELD_OUT = {"val", "valid", "validation", "eval", "test"}
 # Any other word in a tag names one term of the loss, as in `kl_loss`.
 _OF_THE_WHOLE = {"loss", "losses", "total", "train", "training", "batch", "step", "epoch"}
 _OURS = "layerboard/"
+_NORM = re.compile(r"(train(ing)?[/_])?(global_|total_)?grad(ient)?s?[/_]?norm(_step)?", re.I)
 
 
 class _Doubts(NamedTuple):
@@ -46,6 +47,12 @@ def is_step_loss_or_term(tag: str) -> bool:
     A mean over an epoch stays NaN after one bad batch, so it does not count.
     """
     return not any(_doubts(tag)._replace(is_term=False))
+
+
+@lru_cache(maxsize=1024)
+def is_gradient_norm(tag: str) -> bool:
+    """Whether this is the norm of the whole gradient, and not of one layer's."""
+    return _NORM.fullmatch(tag) is not None
 
 
 @lru_cache(maxsize=1024)

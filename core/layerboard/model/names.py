@@ -1,6 +1,8 @@
 """Users' names for layers and tags, as text that can always be stored."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import count
 
 
 def utf8(text: str) -> bytes:
@@ -19,3 +21,13 @@ def valid(text: str) -> str:
 def matches(layer: str, glob: str) -> bool:
     """A block's exact name stands for all that is inside it."""
     return layer == glob or layer.startswith(f"{glob}.") or fnmatchcase(layer, glob)
+
+
+def numbered(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """The names, with "-2", "-3" … added to any that is not the first of its kind."""
+    used, unique = set(taken), []
+    for base in names:
+        candidates = (f"{base}-{number}" if number > 1 else base for number in count(1))
+        unique.append(next(each for each in candidates if each not in used))
+        used.add(unique[-1])
+    return unique

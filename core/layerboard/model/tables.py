@@ -94,7 +94,7 @@ class Facts:
     traced: bool = False
     # No update has been made yet, though the step is not 0: the trainer counts from 1.
     initial: bool = False
-    # Taken sooner than the schedule had it, because a rule suspected something.
+    # Taken sooner than the schedule had it, because of a jump or a rule's suspicion.
     follow_up: bool = False
     # For each mixture of experts, by its layer: the number of tokens that each expert was given.
     expert_tokens: dict[str, list[int]] = field(default_factory=dict)

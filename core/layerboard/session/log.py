@@ -14,7 +14,9 @@ from layerboard.model.arrays import Array
 from layerboard.model.kinds import KINDS
 from layerboard.model.tables import Index, Model, Table, total_norm
 from layerboard.storage.sink import Destination
-from layerboard.tensors import Scalar
+
+# A step, its time, and its scalars by tag.
+Point = tuple[int, float, dict[str, float]]
 
 
 class RunLog:
@@ -29,36 +31,23 @@ class RunLog:
         self._position = (-1, True)
         self._model_step = self._findings_step = -1
 
-    def scalars(self, step: int, values: Mapping[str, Scalar], once: bool = False) -> None:
+    def scalars(
+        self, step: int, values: Mapping[str, float], once: bool = False, at: float | None = None
+    ) -> None:
         if once:
-            values = {tag: each for tag, each in values.items() if step > self._steps.get(tag, -1)}
-            self._steps.update(dict.fromkeys(values, step))
-        if not values:
-            return
-        now = time.time()
+            values = self._not_repeated(step, values)
+        if values:
+            at = at or time.time()
+            self._sink.put(
+                lambda: [summaries.event(step, at, summaries.scalars(values))], 100 * len(values)
+            )
+
+    def series(self, points: Sequence[Point]) -> None:
+        """No tag's step is repeated."""
+        new = [(step, at, self._not_repeated(step, values)) for step, at, values in points]
 
         def encode() -> list[bytes]:
-            numbers = {tag: value() if callable(value) else value for tag, value in values.items()}
-            return [summaries.event(step, now, summaries.scalars(numbers))]
-
-        self._sink.put(encode, 100 * len(values))
-
-    def series(self, tag: str, points: Sequence[tuple[int, float, Scalar]]) -> None:
-        """Values with their steps and times. No step is repeated."""
-        new, last = [], self._steps.get(tag, -1)
-        for point in points:
-            if point[0] > last:
-                new.append(point)
-                last = point[0]
-        self._steps[tag] = last
-
-        def encode() -> list[bytes]:
-            return [
-                summaries.event(
-                    step, at, summaries.scalars({tag: each() if callable(each) else each})
-                )
-                for step, at, each in new
-            ]
+            return [summaries.event(step, at, summaries.scalars(e)) for step, at, e in new if e]
 
         self._sink.put(encode, 100 * len(new))
 
@@ -129,6 +118,13 @@ class RunLog:
             norms = np.where(rows["nan"], np.nan, np.where(rows["inf"], np.inf, rows["norm"]))
             values |= zip((f"{tag}/norm" for tag in table.index.tags), norms.tolist(), strict=True)
         return values
+
+    def _not_repeated(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
+        new, steps = {}, self._steps
+        for tag, value in values.items():
+            if step > steps.get(tag, -1):
+                new[tag], steps[tag] = value, step
+        return new
 
 
 @lru_cache(maxsize=8)

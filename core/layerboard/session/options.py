@@ -16,6 +16,7 @@ from layerboard.storage.files import checked_folder
 from layerboard.storage.off import is_switched_off
 
 Pattern = str | type
+DEFAULT_BUDGET = 0.01
 
 
 class Keywords(TypedDict, total=False):
@@ -33,6 +34,7 @@ class Keywords(TypedDict, total=False):
     ignore: str | Iterable[str] | None
     on_finding: Callable[[Finding], object] | None
     trace_nan: bool
+    budget: float | None
     enabled: bool
     on_metrics: Callable[..., object] | None
 
@@ -53,6 +55,7 @@ class Options:
     ignore: tuple[str, ...] = ()
     on_finding: Callable[[Finding], object] | None = None
     trace_nan: bool = False
+    budget: float | None = DEFAULT_BUDGET
     enabled: bool = True
     on_metrics: Callable[..., object] | None = None
 
@@ -62,6 +65,8 @@ class Options:
             if name not in _CHECKS:
                 raise TypeError(f"unknown option {name!r}. {_choices(name, _CHECKS)}")
         given = {name: value for name, value in keywords.items() if value is not None}
+        if "budget" in keywords:  # None is not its default
+            given["budget"] = keywords["budget"]
         options = cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
         for name in ("kinds", "include"):
             if getattr(options, name) == ():
@@ -90,6 +95,16 @@ def _every(name: str, value: Any) -> int:
             f"schedule, not {value!r}"
         )
     return int(value)
+
+
+def _budget(name: str, value: Any) -> float | None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and 0 < value <= 1):
+        raise (ValueError if is_number else TypeError)(
+            f"budget must be a share of the training time, above 0 and at most 1, such as 0.01 for "
+            f"1%, or None for no limit, not {value!r}"
+        )
+    return None if value is None else float(value)
 
 
 def _patterns(name: str, value: Any) -> tuple[Pattern, ...]:
@@ -159,6 +174,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "ignore": _rules,
     "on_finding": _callback,
     "trace_nan": _switch,
+    "budget": _budget,
     "enabled": _switch,
     "on_metrics": _on_metrics,
 }

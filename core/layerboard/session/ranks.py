@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+# No rank lags so many posts behind rank 0.
+KEPT_POSTS = 1_000
+
 
 class Ranks:
     """A job of one process. Each backend has a subclass for jobs of several."""
@@ -26,6 +29,18 @@ class Ranks:
     def all_propose(self, proposal: str, members: Sequence[int]) -> bool | None:
         """Whether these ranks all propose the same. None if one does not answer."""
         return True
+
+    def can_post(self) -> bool:
+        """Whether the job has a store for `post` and `read`. All ranks give the same answer."""
+        return False
+
+    def post(self, number: int, text: str) -> None:
+        """On rank 0: leave a text for the others, without waiting for them."""
+        raise NotImplementedError
+
+    def read(self, number: int) -> str | None:
+        """On the others: wait for that text. None if rank 0 does not watch this model."""
+        raise NotImplementedError
 
     def share_logdir(self, logdir: str) -> str:
         """Rank 0's folder, where that can be known, and otherwise the given one."""

@@ -1,8 +1,8 @@
 """One run's samples, scalars and findings, from its start until the session restarts."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from layerboard import children
 from layerboard.model import losses
@@ -10,43 +10,38 @@ from layerboard.model.arrays import Array
 from layerboard.model.tables import Model, Table
 from layerboard.notices import Notices
 from layerboard.reading.history import History
+from layerboard.session.backlog import Backlog
+from layerboard.session.curves import Curves
 from layerboard.session.findings import Findings
 from layerboard.session.log import RunLog
 from layerboard.session.nan_search import NanSearch
 from layerboard.session.options import Options
 from layerboard.session.output import Output
-from layerboard.session.signals import Signals
 from layerboard.session.tracker import Tracker
 from layerboard.storage.off import Discard
-from layerboard.tensors import Scalar
+from layerboard.tensors import Pending, Scalar
 from layerboard.writer import SessionWriter
 
-_MOST_HELD = 10_000
-_LONGEST_WAIT_SECONDS = 0.25
+# Takes a step, its time and its numbers.
+_Taker = Callable[[int, float, Mapping[str, float]], None]
 
 
 class Recording:
+    """Numbers that are still on a device take the same way as others, once they have arrived."""
+
     def __init__(self, destination: Output, options: Options, notices: Notices) -> None:
         self.writer = SessionWriter(
             destination if options.enabled else Discard(destination.folder), notices
         )
         self.log = RunLog(destination, options.layer_scalars)
         self.search = NanSearch(options.trace_nan)
-        self.signals = Signals()
+        self.backlog = Backlog(notices)
+        self.curves = Curves(self.log)
         self.findings = Findings(notices)
         self.tracker = Tracker(options.on_metrics, notices)
         # Whether any step was sampled, and whether any had something to store.
         self.has_sampled = self.has_stored = False
         self._output, self._notices = destination, notices
-        self._loss_tag = self._validation_tag = ""
-        # The adapter's own latest losses, with their steps and times, until they are passed on.
-        self._own_losses: list[tuple[int, float, Scalar]] = []
-        self._passed_on_at, self._signalled = 0.0, 0
-        # Whether there has been one at all, and whether they have kept coming.
-        self._has_own_loss = self._signals_own_loss = False
-        self._last_own_step = self._last_table_step = -1
-        self._charts_own_loss: bool | None = None
-        self._latest_loss: float | None = None
 
     def resume(self, history: History, step: int) -> None:
         """Go on from `step` of a stored run."""
@@ -60,51 +55,24 @@ class Recording:
                     self.log.scalars(step, {tag: point.value})
 
     def add_scalars(self, step: int, values: Mapping[str, Scalar], once: bool) -> None:
-        """Log them, look out for a NaN in the losses, and make the training loss a signal."""
-        for name in filter(losses.is_step_loss_or_term, values):
-            if (checked := self.search.check(step, values[name])) is not values[name]:
-                values = {**values, name: checked}
-            if name != self._loss_tag and losses.is_step_loss(name):
-                self._loss_tag = losses.loss_tag([self._loss_tag, name]) or name
-        if self._loss_tag in values:
-            if (
-                self._own_losses
-                and self._own_losses[0][0] == step
-                and self._charts_own_loss is None
-            ):
-                self._charts_own_loss = False
-            if not self._signals_own_loss:
-                self.signals.add("loss", step, values[self._loss_tag])
-        for name in filter(losses.is_validation_loss, values):
-            self._validation_tag = self._validation_tag or name
-            if name == self._validation_tag:
-                self.signals.add("validation_loss", step, values[name])
-        self.log.scalars(step, values, once)
+        self._pass(step, values, self._take_once if once else self._take_logged)
 
-    def add_own_loss(self, step: int, value: Scalar) -> None:
-        """They are passed on in bunches, which costs a quick step far less than one by one."""
-        if type(value) is not float or value - value:  # on a device, or not finite
-            value = self.search.check(step, value)
-        now, self._signals_own_loss, self._last_own_step = time.time(), True, step
-        # The writing thread must not touch a device unasked, so those wait for the next sample.
-        is_held = callable(value) and self._has_own_loss and len(self._own_losses) < _MOST_HELD
-        if not (is_held or 0 <= now - self._passed_on_at < _LONGEST_WAIT_SECONDS):
-            if not self._has_own_loss and self._loss_tag:
-                self._charts_own_loss = False  # it was logged before the update
-            self.chart_own_losses()
-            children.before_result(self.chart_own_losses)
-            # The first is charted a step late, when it is known whether the user logs it too.
-            self._has_own_loss, self._passed_on_at = True, now if self._has_own_loss else 0.0
-        self._own_losses.append((step, now, value))
-        self.tracker.add_loss(step, value)
+    def add_loss(self, step: int, value: Scalar) -> None:
+        self._pass(step, {"": value}, self._take_loss)
 
-    def chart_own_losses(self) -> None:
-        self._signal_own_losses()
-        points, self._own_losses, self._signalled = self._own_losses, [], 0
-        if points:
-            self._charts_own_loss = self._charts_own_loss is not False
-            if self._charts_own_loss:
-                self.log.series("layerboard/loss", points)
+    def add_norm(self, step: int, value: Scalar) -> None:
+        self._pass(step, {"": value}, self._take_norm)
+
+    def add_rates(self, step: int, rates: Mapping[str, Scalar]) -> None:
+        self._pass(step, rates, self.curves.add_rates)
+
+    def check_loss(self, step: int, value: Scalar) -> None:
+        self._pass(step, {"loss": value}, self._check)
+
+    def write_out(self) -> None:
+        """All that was added. This waits for the device."""
+        self.backlog.poll(wait=True)
+        self.curves.chart()
 
     def add_table(
         self,
@@ -117,13 +85,14 @@ class Recording:
         """Store and judge a table. One that is not scheduled counts only if a NaN begins in it."""
         if not self.log.is_new(table):
             return
+        self.backlog.poll(wait=True)  # the sample has waited for the device anyway
         self.has_sampled |= not table.facts.final
         begins_a_fault = self.search.examine(table)
         if not (is_scheduled or begins_a_fault) or not len(table.rows):
             return
         self.has_stored |= not table.facts.final
         with self._notices.guard("read the losses since the last sample"):
-            self._add_signals(table)
+            self.curves.add_to(table)
         self.log.model(table.step, model)
         if graph:
             self.log.graph(table.step, graph)
@@ -132,20 +101,34 @@ class Recording:
             self.findings.judge(model, table, self.log, self._output.folder)
         self.tracker.add_sample(table, scalars, self.findings.all)
 
-    def _signal_own_losses(self) -> None:
-        if points := self._own_losses[self._signalled :]:
-            self.signals.extend("loss", [(step, value) for step, _, value in points])
-            self._signalled += len(points)
+    def _pass(self, step: int, values: Mapping[str, Scalar], take: _Taker) -> None:
+        if self.backlog.waiting or Pending in map(type, values.values()):
+            children.before_result(self.write_out)
+            self.backlog.add(values, partial(take, step, time.time()))
+        else:
+            take(step, time.time(), values)  # type: ignore[arg-type]
 
-    def _add_signals(self, table: Table) -> None:
-        self._signals_own_loss &= self._last_own_step >= self._last_table_step
-        self._last_table_step = table.step
-        self._signal_own_losses()
-        table.signals = self.signals.take()
-        if self._own_losses and callable(self._own_losses[-1][2]):
-            self.chart_own_losses()  # they have just been fetched
-        if "loss" in table.signals:
-            finite = filter(math.isfinite, reversed(table.signals["loss"]["value"].tolist()))
-            self._latest_loss = next(finite, self._latest_loss)
-        if table.facts.loss is None:
-            table.facts.loss = self._latest_loss
+    def _take_logged(
+        self, step: int, at: float, values: Mapping[str, float], once: bool = False
+    ) -> None:
+        self._check(step, at, values)
+        self.curves.add_logged(step, values)
+        self.log.scalars(step, values, once, at)
+
+    def _take_once(self, step: int, at: float, values: Mapping[str, float]) -> None:
+        self._take_logged(step, at, values, once=True)
+
+    def _take_loss(self, step: int, at: float, values: Mapping[str, float]) -> None:
+        for value in values.values():
+            if value - value:  # not finite
+                self.search.check(step, value)
+            self.curves.add_loss(step, at, value)
+            self.tracker.add_loss(step, value)
+
+    def _take_norm(self, step: int, at: float, values: Mapping[str, float]) -> None:
+        for value in values.values():
+            self.curves.add_norm(step, at, value)
+
+    def _check(self, step: int, at: float, values: Mapping[str, float]) -> None:
+        for name in filter(losses.is_step_loss_or_term, values):
+            self.search.check(step, values[name])

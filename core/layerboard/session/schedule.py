@@ -1,12 +1,10 @@
-"""Which steps are sampled. But for follow-ups, all ranks get the same answers."""
+"""Which steps are sampled."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 
 # Most faults show at once, so the first steps after attaching are sampled densely.
-_OPENING = (0, 1, 2, 4, 8, 16, 32, 64)
-_DENSE_UNTIL, _DENSE_EVERY, _SPARSE_EVERY = 10_000, 100, 1_000
-# Three samples then span 50 steps, so that what passes in a few is still not reported.
-_FOLLOW_UP_AFTER, _MOST_FOLLOW_UPS = 25, 24
+OPENING = (0, 1, 2, 4, 8, 16, 32, 64)
+_DENSE_UNTIL, DENSE_EVERY, _SPARSE_EVERY = 10_000, 100, 1_000
 
 
 class Schedule:
@@ -17,28 +15,37 @@ class Schedule:
 
     def __init__(self, every: int | None, start: int, origin: int = 0) -> None:
         self._every = every
-        self._extra = [origin] if every else [start + offset for offset in _OPENING]
-        self.follow_ups: set[int] = set()
+        self._extra = [origin] if every else [start + offset for offset in OPENING]
+        # The default's steps are multiples of `stride` from `_thinned_at` on.
+        self.stride = self._stride_before = DENSE_EVERY
+        self._thinned_at = 0
         # The latest answer, and the step from which it holds.
         self._asked, self._next = 0, -1
 
     def next_due(self, step: int) -> int:
         """The first step to sample, from `step` on."""
         if not self._asked <= step <= self._next:
-            every = self._every or (_DENSE_EVERY if step <= _DENSE_UNTIL else _SPARSE_EVERY)
+            regular = self._next_regular(step, self._stride_before)
+            if regular >= self._thinned_at:
+                regular = self._next_regular(max(step, self._thinned_at), self.stride)
             at = bisect_left(self._extra, step)
-            self._asked, self._next = step, min([step + -step % every, *self._extra[at : at + 1]])
+            self._asked, self._next = step, min([regular, *self._extra[at : at + 1]])
         return self._next
-
-    def follow_up(self, step: int, earliest: int) -> None:
-        """Sample again soon after `step`, unless that is due anyway or `every` was given."""
-        soon = max(step + _FOLLOW_UP_AFTER, earliest)
-        has_room = not self._every and len(self.follow_ups) < _MOST_FOLLOW_UPS
-        if has_room and self.next_due(step + 1) > soon + _FOLLOW_UP_AFTER // 2:
-            self.follow_ups.add(soon)
-            self.add(soon)
 
     def add(self, step: int) -> None:
         """Sample `step` as well."""
-        self._extra.insert(bisect_left(self._extra, step), step)
+        insort(self._extra, step)
         self._next = -1
+
+    def thin(self, stride: int, from_step: int) -> None:
+        """`stride` must divide 1,000 or be a multiple of it, so that no new step is sampled."""
+        self._stride_before, self.stride, self._thinned_at = self.stride, stride, from_step
+        self._next = -1
+
+    def next_usual(self, step: int) -> int:
+        """The first regular step from `step` on, were the schedule not thinned."""
+        return self._next_regular(step, DENSE_EVERY)
+
+    def _next_regular(self, step: int, stride: int) -> int:
+        every = self._every or (stride if step <= _DENSE_UNTIL else max(stride, _SPARSE_EVERY))
+        return step + -step % every

@@ -6,10 +6,12 @@ each step that `is_due`, it fills and commits a `sample`. It calls `end_step` af
 If the session is not `enabled`, the adapter attaches nothing; the session then opens no file.
 """
 
+import contextlib
 import math
 import sys
+import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,11 +30,11 @@ from layerboard.session import resuming
 from layerboard.session.findings import Findings
 from layerboard.session.options import Options
 from layerboard.session.output import Output
+from layerboard.session.planner import Planner
 from layerboard.session.ranks import Ranks
 from layerboard.session.recording import Recording
 from layerboard.session.resuming import Choice, StoredRun
 from layerboard.session.sample import Meter, SampleBuilder
-from layerboard.session.schedule import Schedule
 from layerboard.session.selection import Selection
 from layerboard.session.tabulate import Tabulator
 from layerboard.stats.meter import HostMeter
@@ -89,14 +91,14 @@ class Session:
         self._tabulator = Tabulator()
         self._model = Model(framework, ignore=options.ignore)
         self._graph: Callable[[], bytes] | None = None
-        self._recording = Recording(self.output, options, self.notices)
-        self._schedule: Schedule | None = None
+        self._recording = Recording(self.output, self.options, self.notices)
+        self._planner: Planner | None = None
         # The one that is under way, or that was cut short.
         self._stretch: Stretch | None = None
         self._has_left_finished_run, self._errors_at_start = False, _errors()
         self._last_model: weakref.ref[object] | None = None
-        self._is_requested = self._is_training = False
-        self._first_step, self._latest_asked = origin, -1
+        self._is_requested = self._is_training = self._has_new_sample = False
+        self._first_step = origin
         # Steps that all ranks sample, and whose `end_step` is still to come.
         self._shared_steps: set[int] = set()
 
@@ -106,7 +108,7 @@ class Session:
 
     @property
     def started(self) -> bool:
-        return self._schedule is not None
+        return self._planner is not None
 
     @property
     def ranks(self) -> Ranks:
@@ -156,7 +158,9 @@ class Session:
         if goes_on and was_training:
             return
         self._stretch = stretch = self._stretch_of(identity, step)
-        if not goes_on:
+        if goes_on and self._planner:
+            self._planner.budget.pause()
+        else:
             self._begin_run(stretch, identity.may_hide_steps and not self._has_left_finished_run)
         self._has_left_finished_run, self._errors_at_start = False, _errors()
         self._recording.log.stretch(step, stretch)
@@ -195,7 +199,7 @@ class Session:
             self.output.open()
 
     def flush(self) -> None:
-        self._recording.chart_own_losses()
+        self._recording.write_out()
         self.output.flush()
 
     def finish(self, hint: str = "", interrupted: bool = False) -> None:
@@ -208,7 +212,7 @@ class Session:
         if self._stretch and _errors() <= self._errors_at_start:
             self._recording.log.stretch(self.reached, self._stretch._replace(is_finished=True))
             self._stretch = None
-        self._recording.chart_own_losses()
+        self._recording.write_out()
         self.output.close()
         self.warn_of_unmatched_patterns()
         if not self._recording.has_stored:
@@ -224,11 +228,13 @@ class Session:
     def is_due(self, step: int) -> bool:
         """Whether to sample this step. Every rank must ask about the same steps.
 
-        They all get the same answer, with two exceptions. Only rank 0 hears of a loss that is not
-        finite, or of a rule's suspicion, so it looks into those only where it needs no other rank.
+        They all get the same answer wherever a sample needs them. Only rank 0 hears of a loss that
+        is not finite, so it looks into that only where it needs no other rank.
         """
-        if step > self._latest_asked:
-            self._latest_asked = step
+        if self._planner and step > self._planner.reached:
+            if self._recording.backlog.waiting:
+                self._recording.backlog.poll()
+            self._planner.reach(step)
             if self._is_requested:
                 self._is_requested = False
                 self.request_sample(step)
@@ -238,25 +244,38 @@ class Session:
         return self._recording.search.is_on and self.ranks.can_sample_alone()
 
     def next_due(self, step: int) -> int:
-        """The first step from `step` on that is planned. A sample may bring it forward."""
-        if self._schedule is None:
+        """The first step from `step` on that is planned. Any later step may change that."""
+        if self._planner is None:
             if not self.enabled:
                 return sys.maxsize
             raise RuntimeError("the session has not started")
         if self.options.trace_nan and (self._recording.search.is_on or not self.ranks.is_alone):
             return step
-        return self._schedule.next_due(step)
+        return self._planner.schedule.next_due(step)
 
     def is_scheduled(self, step: int) -> bool:
         """Whether a sample of this step is stored even if it shows no NaN."""
-        return self._schedule is not None and self._schedule.next_due(step) == step
+        return self._planner is not None and self._planner.schedule.next_due(step) == step
 
     def request_sample(self, step: int | None = None) -> None:
         """Add a step to the schedule. By default it is the next new one that is asked about."""
-        if step is None or self._schedule is None:
+        if step is None or self._planner is None:
             self._is_requested = True
         else:
-            self._schedule.add(step)
+            self._planner.schedule.add(step)
+
+    def training_changed(self, step: int) -> None:
+        """From `step` on, other layers train, or another optimizer. Call it on every rank."""
+        if self._planner:
+            self._planner.reopen(step)
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Around all of a sample's work, where the opening's steps cannot end one by one."""
+        began = time.perf_counter()
+        yield
+        if self._planner:
+            self._planner.budget.add_cost(time.perf_counter() - began)
 
     def describe(
         self,
@@ -287,10 +306,10 @@ class Session:
         if self.output.writes:
             self._recording.add_scalars(step, values, once)
 
-    def signal(self, name: str, step: int, value: Scalar) -> None:
+    def signal(self, name: str, step: int, value: float) -> None:
         """Pass a number of any step on to the diagnosis, without making a chart of it."""
         if self.ranks.is_first:
-            self._recording.signals.add(name, step, value)
+            self._recording.curves.signal(name, step, value)
 
     def loss(self, step: int, value: Scalar) -> None:
         """The training loss of a step, as the adapter has seen it without the user's help.
@@ -298,12 +317,29 @@ class Session:
         Call it after the step's sample. It is charted unless the user logs that step's loss too.
         """
         if self.output.writes:
-            self._recording.add_own_loss(step, value)
+            self._recording.add_loss(step, value)
 
-    def check_loss(self, step: int, value: float) -> None:
+    def rates(self, step: int, rates: Mapping[str, Scalar]) -> None:
+        """The learning rates that a step used, by group, the leading one first. As for `loss`."""
+        if rates and self.output.writes:
+            self._recording.add_rates(step, rates)
+
+    def gradient_norm(self, step: int, value: Scalar) -> None:
+        """As for `loss`. It counts only while it agrees with the samples' norm before clipping."""
+        if self.output.writes:
+            self._recording.add_norm(step, value)
+
+    def can_afford_norm(self, seconds: float) -> bool | None:
+        """Whether to compute it in every step, at this cost. None while that is not known."""
+        if not self._planner or self.options.every or self._recording.curves.is_norm_true is False:
+            return False
+        budget = self._planner.budget
+        return budget.allows_every_step(seconds) if budget.step_seconds else None
+
+    def check_loss(self, step: int, value: Scalar) -> None:
         """Look into this loss, or part of one, if it is not finite. It is not logged."""
         if self.ranks.is_first:
-            self._recording.search.check(step, value)
+            self._recording.check_loss(step, value)
 
     def note_nan_origin(self, phase: str, layer: str) -> None:
         """Before a loss that is not finite: where that began, as in `Facts.non_finite_origin`."""
@@ -311,6 +347,11 @@ class Session:
 
     def end_step(self, step: int) -> None:
         """Deliver new findings. If all ranks sampled the step, an exception stops them all."""
+        if self._planner:
+            was_sampled, self._has_new_sample = self._has_new_sample, False
+            if was_sampled:
+                self._recording.backlog.poll(wait=True)  # the device has just been waited for
+            self._planner.end_step(max(step, self.step), was_sampled)
         self._recording.tracker.deliver()
         if self._shared_steps and min(self._shared_steps) <= step:
             self._shared_steps = {each for each in self._shared_steps if each > step}
@@ -356,7 +397,8 @@ class Session:
                     choice = Choice(None, f"which did not end at step {step:,}")
         if self.started or (output.is_open and not output.run_folder):
             self._forget_run()
-        self._schedule = Schedule(self.options.every, step, self._origin)
+        self._planner = Planner(self.options, step, self._origin, self.ranks, self.notices)
+        self._recording.curves.on_jump = self._planner.burst
         self.reached = self._first_step = step
         output.start(step if is_resume else None, choice)
         if choice and choice.run:
@@ -374,7 +416,7 @@ class Session:
     def _forget_run(self) -> None:
         self._recording = Recording(self.output, self.options, self.notices)
         self._tabulator.forget_targets()
-        self._schedule, self._latest_asked, self._shared_steps = None, -1, set()
+        self._planner, self._shared_steps = None, set()
 
     def _history(self) -> History:
         stalls.check(self.output.folder)
@@ -384,20 +426,15 @@ class Session:
         self.reached = max(self.reached, sample.step + (not sample.facts.final))
         if self.ranks.is_first and (sample.is_scheduled or self._recording.search.is_on):
             self.warn_of_unmatched_patterns()  # every layer has been met by now
-            if self._schedule and not sample.facts.final:
-                sample.facts.follow_up = sample.step in self._schedule.follow_ups
+            planner = None if sample.facts.final else self._planner
+            sample.facts.follow_up = planner is not None and sample.step in planner.suspected
             table, measured = self._tabulator.table(sample)
             self._recording.add_table(
                 table, measured, sample.is_scheduled, self._model, self._graph
             )
-            self._follow_up(sample.step)
-
-    def _follow_up(self, step: int) -> None:
-        # What `on_finding` raises must stop all ranks, which takes a step that they all sample.
-        if self._schedule and self._recording.findings.wants_follow_up(step):
-            ranks = self.ranks
-            if ranks.is_alone or (not self.options.on_finding and ranks.can_sample_alone()):
-                self._schedule.follow_up(step, self._latest_asked + 1)
+            self._has_new_sample = planner is not None
+            if planner and self._recording.findings.wants_follow_up(sample.step):
+                planner.follow_up(sample.step)
 
 
 def _errors() -> set[int]:

@@ -11,7 +11,6 @@ from layerboard import lifetime
 from layerboard.diagnosis.finding import Finding
 from layerboard.model.tables import Table
 from layerboard.notices import Notices
-from layerboard.tensors import Scalar
 
 _FINDINGS, _STEP = "layerboard/findings", "layerboard/step"
 # MLflow refuses a whole call if one name has any of these.
@@ -27,7 +26,7 @@ class Tracker:
 
     def __init__(self, on_metrics: Callable[..., object] | None, notices: Notices) -> None:
         self._on_metrics, self._notices = on_metrics, notices
-        self._pending: dict[int, dict[str, Scalar]] = {}
+        self._pending: dict[int, dict[str, float]] = {}
         self._findings = 0
 
     def add_sample(
@@ -42,7 +41,7 @@ class Tracker:
             self._pending.setdefault(max(table.step - 1, 0), {})[_FINDINGS] = count
         self._findings = count
 
-    def add_loss(self, step: int, value: Scalar) -> None:
+    def add_loss(self, step: int, value: float) -> None:
         if step in self._pending:
             self._pending[step]["layerboard/loss"] = value
 
@@ -54,10 +53,7 @@ class Tracker:
             return
         for step, scalars in pending.items():
             with self._notices.guard("pass the metrics to on_metrics"):
-                metrics = {
-                    _REFUSED.sub("_", tag): float(each() if callable(each) else each)
-                    for tag, each in scalars.items()
-                }
+                metrics = {_REFUSED.sub("_", tag): float(each) for tag, each in scalars.items()}
                 self._on_metrics(metrics, step=step)
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from layerboard.session.ranks import Ranks
+from layerboard.session.ranks import KEPT_POSTS, Ranks
 
 PATIENCE_SECONDS = 60.0
 _YES, _NO, _OFF = "yes", "no", "off"
@@ -44,6 +44,19 @@ class VotingRanks(Ranks):
     def share_failure(self, failure: str | None) -> str | None:
         shared = super().share_failure(failure)
         return failure if self._is_broken else shared
+
+    def can_post(self) -> bool:
+        return self._store is not None and not self.is_alone
+
+    def post(self, number: int, text: str) -> None:
+        if self._store:
+            self._store.put(f"{self._prefix}/post/{number}", text)
+            self._store.delete(f"{self._prefix}/post/{number - KEPT_POSTS}")
+
+    def read(self, number: int) -> str | None:
+        if self._store is None or self._is_broken:
+            return None
+        return self._store.get(f"{self._prefix}/post/{number}", int(PATIENCE_SECONDS * 1e3))
 
     def _agree_by_collective(self, vote: bool) -> bool:
         raise NotImplementedError

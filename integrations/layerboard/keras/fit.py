@@ -19,6 +19,7 @@ from layerboard.keras.user_summaries import UserSummaries
 from layerboard.keras_common.capture import Capture, Captured
 from layerboard.keras_common.engine import Arguments, Engine
 from layerboard.keras_common.internals import frame_of_fit
+from layerboard.keras_common.rates import Rates
 from layerboard.keras_common.sampler import Sampler
 from layerboard.keras_common.step_counter import StepCounter
 from layerboard.keras_common.watched import WatchedModel
@@ -60,11 +61,15 @@ class Fit:
         self._losses = Losses(watched, self._engine, session, stock.update_freq)
         self._speed = Speed(session) if stock.write_steps_per_second else None
         self._summaries = summaries
+        self._rates = Rates(watched, self._engine)
         self._sampler = Sampler(watched, self._engine, session)
         self._replays = Replays(self._engine, self._counter, self._sampler, session)
         self._step_guard = self._notices.guard("follow a training step")
         self._loss_guard = self._notices.guard("log the loss")
         self._is_built = self._has_run = False
+        self._rate_guard = self._notices.guard("follow the learning rate")
+        # The variables that were not trainable at the last look. None before the first `start`.
+        self._frozen: list[Any] | None = None
         self._train_function = train_function_of(model)
         self._on_end: Callable[[], None] | None = None
         self._patches = contextlib.ExitStack()
@@ -103,6 +108,10 @@ class Fit:
             identity = identity._replace(may_hide_steps=False)
             self._counter.set(self._step_of_epoch(epoch, per_epoch, identity))
         self._session.start(self.step, self._engine.ranks, identity)
+        if self._frozen is None:  # the model has been compiled anew
+            self._session.training_changed(self.step)
+            variables = (each.variable for each in self._watched.inventory.weights.values())
+            self._frozen = [each for each in variables if not each.trainable]
         with self._notices.guard("prepare for a `fit` that ends in an exception"):
             self._patches.enter_context(error_hooks(self._watched, self._end_early, self._end_late))
         self._on_end, self._has_run = on_end, False
@@ -162,7 +171,6 @@ class Fit:
         self._patches.close()
 
     def _catch_up(self) -> None:
-        self._losses.check()
         if not (self.follows_steps and self._has_run):
             self._counter.set(self.step)
 
@@ -204,6 +212,9 @@ class Fit:
             self._counter.mark(batches_known=execution.size <= 1 or self._engine.takes_cheaply)
         with self._loss_guard:
             self._losses.before_execution()
+        with self._rate_guard:
+            if self._engine.ranks.is_first:
+                self._rates.read(execution.first_batch, bool(execution.due))
 
         try:
             with contextlib.ExitStack() as stack:
@@ -230,6 +241,9 @@ class Fit:
         engine = self._engine
         engine.enter(execution.arguments)
         execution.size = engine.steps_per_execution()
+        if self._frozen and engine.eager and any(each.trainable for each in self._frozen):
+            self._frozen = [each for each in self._frozen if not each.trainable]
+            self._session.training_changed(execution.first_step)
         upcoming, is_due = self._counter.upcoming(execution.size), self._session.is_due
         execution.due = [step for step in upcoming if is_due(step) or step == self._sampler.step]
         if execution.due and (execution.size > 1 or not engine.eager):
@@ -255,7 +269,8 @@ class Fit:
             self._is_built = True
             self._replays.build(batches[0], execution.arguments)
         if batches and execution.size > 1:
-            execution.replayed = self._replays.sample_execution(batches, execution.due)
+            with self._session.timed():
+                execution.replayed = self._replays.sample_execution(batches, execution.due)
             return
         if self._needs_capture():
             if self._engine.eager:
@@ -293,7 +308,7 @@ class Fit:
         with self._loss_guard:
             self._losses.after_execution(logs)
             if has_updated:
-                self._losses.log(counter.step - 1, wait=bool(execution.due))
+                self._losses.log(counter.step - 1)
         if capture := execution.capture:
             self._watched.flow = self._watched.flow or capture.flow()
             batches = execution.batches
@@ -306,6 +321,10 @@ class Fit:
         self._summaries.copy()
         if self._speed:
             self._speed.after_execution(counter.step, bool(execution.due))
+        with self._rate_guard:
+            for step in range(execution.first_step, counter.step):
+                last_batch = (step + 1) * counter.micro_batches - 1
+                self._session.rates(step, self._rates.used_by(last_batch))
 
     def _note_failure(self, execution: _Execution) -> None:
         """The data has run out, or the step has raised."""

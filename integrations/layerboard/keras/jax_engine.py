@@ -29,7 +29,6 @@ _copied = jax.jit(lambda *scalars: jax.numpy.stack(scalars))
 
 
 class JaxEngine(Engine):
-    is_asynchronous = True
     takes_cheaply = True
 
     def __init__(self, watched: WatchedModel) -> None:
@@ -121,10 +120,18 @@ class JaxEngine(Engine):
             nonlocal copied, latest
             values = [self.value(each) for each in variables]
             if any(map(operator.is_not, values, copied)):
+                if isinstance(latest, _Fetched):
+                    latest.is_superseded = True
                 copied, latest = values, _Fetched(_copied(*values))
             return latest
 
         return totals
+
+    def tabulator(self, schedule: Callable[[Any], Any]) -> Callable[[range], list[float]]:
+        mapped, cpu = jax.jit(jax.vmap(schedule)), jax.local_devices(backend="cpu")[0]
+        return lambda steps: np.asarray(
+            mapped(jax.device_put(np.array(steps, np.int32), cpu))
+        ).tolist()
 
     @staticmethod
     def number(value: Any) -> float:
@@ -188,6 +195,13 @@ class _Fetched:
     def __init__(self, array: Any) -> None:
         self._array = array
         self._values: list[float] | None = None
+        self._is_on_host, self.is_superseded = jax.default_backend() == "cpu", False
+        if not self._is_on_host:
+            array.copy_to_host_async()
+
+    def is_ready(self) -> bool:
+        """A CPU is read one step behind, so that its samples do not depend on the clock."""
+        return self.is_superseded if self._is_on_host else bool(self._array.is_ready())
 
     def __call__(self) -> Sequence[float]:
         if self._values is None:

@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
-from layerboard.keras_common.engine import Engine, Totals
+from layerboard.keras_common.engine import Engine, Totals, when_read
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.session.session import Session
 
@@ -34,7 +34,6 @@ class Losses:
         # By the `id` of each mean, its total and count before the first execution.
         self._initial: dict[int, list[float]] = {}
         self._parts: list[_Part] = []
-        self._unchecked: tuple[int, Mapping[str, Callable[[], float]]] = (0, {})
 
     def before_execution(self) -> None:
         # Read anew each time, as a callback's `evaluate` resets the means.
@@ -47,30 +46,20 @@ class Losses:
             self._find(logs)  # Keras 2 makes its metrics during the first step
         self._parts.append(_Part(self._before, self._read_totals(), logs))
 
-    def log(self, step: int, wait: bool) -> None:
-        """Log the executions since the last call as `step`. Unless `wait`, they may still run."""
-        self.check()
-        parts, self._parts = self._parts, []
+    def log(self, step: int) -> None:
+        """Log the executions since the last call as `step`. They may still be running."""
+        parts, self._parts, number = self._parts, [], self._engine.number
         if is_due := bool(self._every) and step >= self._next_due:
             self._next_due = step + self._every - step % self._every
         values = {
-            name: partial(_loss, name, positions, parts, name in self._renamed, self._engine.number)
+            name: when_read(
+                parts[-1].after if positions else parts[-1].logs[name],
+                partial(_loss, name, positions, parts, name in self._renamed, number),
+            )
             for name, positions in (self._positions or {}).items()
-            # A total that is NaN or infinite stays so all epoch, and says nothing of later steps.
-            if all(math.isfinite(parts[0].before()[at]) for at in positions)
-            and (name not in self._others or (is_due and all(name in each.logs for each in parts)))
+            if name not in self._others or (is_due and all(name in each.logs for each in parts))
         }
-        if self._engine.is_asynchronous and not wait:
-            self._unchecked = (step, {name: values[name] for name in values.keys() - self._others})
-            self._session.log(step, values, once=True)
-        else:
-            self._session.log(step, {name: value() for name, value in values.items()}, once=True)
-
-    def check(self) -> None:
-        """Fetch the losses that were logged from the device, so that a NaN is noticed in time."""
-        (step, losses), self._unchecked = self._unchecked, (0, {})
-        for loss in losses.values():
-            self._session.check_loss(step, loss())
+        self._session.log(step, values, once=True)
 
     def _find(self, logs: Mapping[str, Any]) -> None:
         names = ["loss"] if "loss" in logs else [each for each in logs if "loss" in each.lower()]
@@ -112,8 +101,11 @@ def _loss(
     parts: Sequence[_Part],
     is_renamed: bool,
     number: Callable[[Any], float],
-) -> float:
+) -> float | None:
     """The mean loss of these executions. It is no method, so a queued loss holds no model."""
+    # A total that is NaN or infinite stays so all epoch, and says nothing of later steps.
+    if not all(math.isfinite(parts[0].before()[at]) for at in positions):
+        return None
     total = count = 0.0
     for before, after, logs in parts:
         starts, ends = before(), after()

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from layerboard.backends.torch.graph import AutogradGraph
 from layerboard.backends.torch.meter import Meter
+from layerboard.backends.torch.scalars import start_copy
 from layerboard.keras_common import taps
 from layerboard.keras_common.capture import Capture, Captured
 from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
@@ -32,7 +34,6 @@ class TorchEngine(Engine):
                 self.ranks = TorchRanks("keras", distributed.get_rank())
         self._devices = {each.value.device for each in self._model.variables}
         self._devices.discard(torch.device("cpu"))
-        self.is_asynchronous = bool(self._devices)
 
     def split(self, arguments: Arguments) -> Sequence[Arguments]:
         return [([batch],) for batch in arguments[0]]
@@ -75,16 +76,10 @@ class TorchEngine(Engine):
             return [each.item() for each in tensors].copy
 
         def on_device() -> Totals:
-            # Reading from the device later on would wait for all that has been queued since.
-            copy = torch.stack(tensors).detach().to("cpu", non_blocking=True)
-            copied = torch.Event(tensors[0].device)
-            copied.record()
-
-            def read() -> Sequence[float]:
-                copied.synchronize()
-                return copy.tolist()
-
-            return read
+            is_ready, read = start_copy(torch.stack(tensors))
+            totals: Any = partial(read)
+            totals.is_ready = is_ready
+            return totals  # type: ignore[no-any-return]
 
         return on_host if tensors[0].is_cpu else on_device
 

@@ -19,10 +19,12 @@ from layerboard.model.flow import TensorGraph
 from layerboard.session.ranks import Ranks
 from layerboard.session.sample import Meter
 from layerboard.stats.reading import Reading
+from layerboard.tensors import Pending
 
 Arguments = tuple[Any, ...]
 Replay = Callable[[Any], Captured]
-# Returns numbers that were copied earlier. Only this call waits for the device.
+# Returns numbers that were copied earlier. Only this call waits for the device, and one that may
+# have to wait also has `is_ready`.
 Totals = Callable[[], Sequence[float]]
 
 
@@ -31,8 +33,6 @@ class Engine:
     # Whether taps see the real step.
     eager: bool
     ranks = Ranks()
-    # Whether a step may still be running when its execution returns.
-    is_asynchronous = False
     # Whether `take` costs so little that it may be used just to count batches.
     takes_cheaply = False
     # What a step raises when the data has run out, after which `fit` goes on.
@@ -120,6 +120,16 @@ class Engine:
         """A function, cheap enough for every step, that copies these scalar variables' values."""
         raise NotImplementedError
 
+    def tabulator(self, schedule: Callable[[Any], Any]) -> Callable[[range], list[float]]:
+        """A function that gives a schedule's rates for these iterations, off the accelerator."""
+        library = self._watched.library
+
+        def rates(iterations: range) -> list[float]:
+            with library.device("cpu"):
+                return [self.number(schedule(library.ops.convert_to_tensor(n))) for n in iterations]
+
+        return rates
+
     def number(self, value: Any) -> float:
         """The value of a scalar tensor or variable."""
         raise NotImplementedError
@@ -136,6 +146,11 @@ class Engine:
             f"the step has {which}, which happen twice on each sampled step, as it is replayed. "
             "To avoid that, pass replay=False."
         )
+
+
+def when_read(totals: Totals, fetch: Callable[[], float | None]) -> Pending:
+    """A number that follows from totals."""
+    return Pending(getattr(totals, "is_ready", lambda: True), fetch)
 
 
 def _is_mask_over(mask: Any, tensor: Any) -> bool:

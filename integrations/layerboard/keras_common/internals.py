@@ -139,9 +139,11 @@ class Internals:
             return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
         return None
 
-    def learning_rate_of_keras_2(self, optimizer: Any) -> Any:
-        """A variable, a schedule or None. For a schedule, the public name lags by a step."""
-        if isinstance(optimizer, self._library.optimizers.legacy.Optimizer):
+    def learning_rate_of(self, optimizer: Any) -> Any:
+        """A variable, a schedule, a function or None. The public name gives only its value."""
+        if self._library.__name__ != "keras" and isinstance(
+            optimizer, self._library.optimizers.legacy.Optimizer
+        ):
             return optimizer.learning_rate
         known = self._has(optimizer, "_learning_rate", "the learning rate")
         return optimizer._learning_rate if known else None

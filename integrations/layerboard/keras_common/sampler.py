@@ -11,6 +11,7 @@ from layerboard.keras_common.inventory import Entry, Weight
 from layerboard.keras_common.optimizer_state import state_of
 from layerboard.keras_common.optimizers import unwrapped
 from layerboard.keras_common.outputs import Output
+from layerboard.keras_common.rates import rate_of
 from layerboard.keras_common.surroundings import Seen
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.layers import ROOT, ParameterId
@@ -236,17 +237,8 @@ class Sampler:
         optimizer = unwrapped(optimizer)
         decay = getattr(optimizer, "weight_decay", None)
         decay = float(decay) if isinstance(decay, Real) else 0.0
-        rate = self._learning_rate(optimizer)
+        rate = rate_of(optimizer, self._watched, self._engine)
         return Group(type(optimizer).__name__, rate, decay, is_decoupled=True)
-
-    def _learning_rate(self, optimizer: Any) -> float | None:
-        watched = self._watched
-        if not watched.is_keras_2:
-            with self._engine.reading(optimizer):
-                return self._engine.number(optimizer.learning_rate)
-        if (rate := watched.internals.learning_rate_of_keras_2(optimizer)) is None:
-            return None
-        return self._engine.number(rate(optimizer.iterations) if callable(rate) else rate)
 
     def _loss_scale(self) -> float | None:
         watched, optimizer = self._watched, self._watched.optimizers.first

@@ -1,7 +1,7 @@
 """What every engine on TensorFlow does alike: reading variables, and undoing a replay."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -94,6 +94,15 @@ class TensorFlowBase(Engine):
     @cached_property
     def _all_take_part(self) -> bool:
         return self.ranks.all_agree(True)
+
+    def tabulator(self, schedule: Callable[[Any], Any]) -> Callable[[range], list[float]]:
+        @tf.function  # type: ignore[untyped-decorator]
+        def mapped(steps: Any) -> Any:
+            with tf.device("/cpu:0"), tf.summary.record_if(False):
+                rate = lambda step: tf.cast(schedule(step), tf.float32)  # noqa: E731
+                return tf.map_fn(rate, steps, fn_output_signature=tf.float32)
+
+        return lambda steps: mapped(tf.constant(list(steps), tf.int64)).numpy().tolist()
 
     def _selected(self, tensor: Any, mask: Any) -> Any:
         return (

@@ -69,6 +69,12 @@ def are_as_computed(pairs: Pairs) -> bool:
     return all(is_raw(each.op) for each in tensors_of(pairs))
 
 
+def norm_of_clipping(ops: Iterable[tf.Operation]) -> tf.Tensor | None:
+    """The norm that `tf.clip_by_global_norm` works out anyway, if these ops have just one."""
+    found = [op for op in ops if op.type == "Sqrt" and op.name.endswith("/global_norm")]
+    return found[0].outputs[0] if len(found) == 1 else None
+
+
 def tensors_of(pairs: Pairs) -> list[tf.Tensor]:
     """The tensors that hold the gradients' values."""
     terms = tf.nest.flatten([gradient for gradient, _ in pairs])

@@ -17,6 +17,7 @@ from layerboard.storage import files
 from layerboard.tensors import Scalar
 from layerboard.tf1 import internals, user_summaries
 from layerboard.tf1.gate import call_python, our_scope
+from layerboard.tf1.gradients import norm_of_clipping
 from layerboard.tf1.monitor import FOLLOW, Monitor, state_of
 from layerboard.tf1.sampler import Sampler, Tensors
 from layerboard.tf1.step_gate import Answer, Question, StepGate, known
@@ -70,6 +71,8 @@ class ScheduledMonitor(Monitor):
     def _build(self, training: TrainingStep, classic: Sequence[tf.Tensor]) -> tf.Operation:
         self._sampler = sampler = Sampler(training, self.run)
         self._step_ops = ancestors(training.tensors(), control=True)
+        followed = {"rate": training.learning_rate, "norm": norm_of_clipping(self._step_ops)}
+        self._followed = {name: each for name, each in followed.items() if _is_scalar(each)}
         self._gate = gate = StepGate(training, self._answer)
         tensors = sampler.tensors(gate.asking.read, gate.asking.admit)
         (measured,) = call_python(self._measure, [gate.answered_step, tensors])
@@ -105,15 +108,18 @@ class ScheduledMonitor(Monitor):
                 written = self._write_summaries(late)
                 self._fetches += [(None, each) for each in written]
         super().before_run()
-        return [self._gate.step, self._gate.loss, *(each for _, each in self._fetches)]
+        fetches = (each for _, each in self._fetches)
+        return [self._gate.step, self._gate.loss, *self._followed.values(), *fetches]
 
     def after_run(self, results: Sequence[Any]) -> None:
         self._is_followed = self._lacks_final_weights = True
         if (step := known(int(results[0]))) is not None:
             self.run.step = step
+            loss, rest = float(results[1]), iter(results[2:])
+            followed = {name: float(next(rest)) for name in self._followed}
             # Another thread may have added to the fetches since.
-            fetched = zip(self._fetches, results[2:], strict=False)
-            self._add_scalars(step, float(results[1]), {tag: v for (tag, _), v in fetched if tag})
+            fetched = zip(self._fetches, rest, strict=False)
+            self._add_scalars(step, loss, {tag: v for (tag, _), v in fetched if tag}, followed)
         if not self._sessions:
             self.cause = "Call layerboard before any session has run: this one has the old graph."
             self._warn_if_unused()
@@ -130,13 +136,23 @@ class ScheduledMonitor(Monitor):
             self._is_requested = True
             super().request_sample()
 
-    def _add_scalars(self, step: int, loss: float, scalars: dict[str, Any]) -> None:
+    def _add_scalars(
+        self, step: int, loss: float, scalars: dict[str, Any], followed: dict[str, float]
+    ) -> None:
         """Write the user's, and pass the loss on to the diagnosis unless `_answer` has had it."""
         with self._lock:
-            if scalars and self.run.started:
+            if not self.run.started:
+                return
+            if scalars:
                 self._write_once(step, user_summaries.Copies(scalars, {}, []))
+            if "rate" in followed:
+                self.run.rates(step, {"optimizer": followed["rate"]})
+            if "norm" in followed:
+                self.run.gradient_norm(step, followed["norm"])
             if step > self._answered_step >= 0 and not (self._user_logs_loss or "loss" in scalars):
                 self.run.signal("loss", step, loss)
+            # A jump may have brought the next sample forward.
+            self._is_requested |= self.run.next_due(step + 1) == step + 1 < self._ask_at
 
     def _knows_each_step(self) -> bool:
         if self._sessions and not self._is_followed:
@@ -323,6 +339,10 @@ class ScheduledMonitor(Monitor):
             f"the train op does not write the summary {name}, because it {reason}. Fetch it "
             "yourself, and write it with a FileWriter to another folder."
         )
+
+
+def _is_scalar(tensor: tf.Tensor | None) -> bool:
+    return tensor is not None and tensor.shape.rank == 0
 
 
 def _unused_folder(wanted: str, taken: set[str]) -> str:

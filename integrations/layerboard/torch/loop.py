@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from layerboard.backends.torch import optimizers
 from layerboard.backends.torch.evaluations import Evaluations
 from layerboard.backends.torch.optimizers import held_by, overflowed
 from layerboard.backends.torch.passes import Activations
-from layerboard.backends.torch.sampler import Sampler
+from layerboard.backends.torch.sampler import Sampler, StepNumbers
+from layerboard.backends.torch.scalars import is_capturing, to_scalar
 from layerboard.model import losses
+from layerboard.session.backlog import Backlog
 from layerboard.session.session import Session
 from layerboard.tensors import Scalar
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -61,11 +63,13 @@ class Loop:
     ) -> None:
         self.start = start
         self._session, self._sampler = session, sampler
-        # The updates made so far, plus those in `_overflows` that turn out to have been skipped.
-        self._count = start
-        # Fused optimizers' flags, left on the device until the exact step is needed, with the
-        # losses of those steps.
-        self._overflows: list[tuple[Tensor, Scalar | None]] = []
+        # The updates made so far, and `_unsure` steps that a fused optimizer may have skipped.
+        self._count, self._unsure = start, 0
+        # What waits for such a step's flag to arrive from the device.
+        self._backlog = Backlog(session.notices)
+        # Once a step is in a CUDA graph: the names that have been logged since its latest replay.
+        self._is_graphed = False
+        self._names_of_replay: set[str] | None = None
         self._leader = (
             weakref.ref(leader) if leader and sampler.optimizers.trains_model(leader) else None
         )
@@ -97,13 +101,7 @@ class Loop:
 
     def updates_made(self) -> int:
         """After a fused optimizer's steps, this waits for the device."""
-        if self._overflows:
-            flags, step_losses = zip(*self._overflows, strict=True)
-            self._count, self._overflows = self._count - len(flags), []
-            for skipped, loss in zip(torch.stack(flags).tolist(), step_losses, strict=True):
-                if not skipped:
-                    self._log_loss(loss)
-                    self._count += 1
+        self._backlog.poll(wait=True)
         return self._count
 
     def latest_step(self) -> int:
@@ -115,29 +113,37 @@ class Loop:
             self._held_back.append((follower.extra_steps, values))
             children.before_result(self.flush)
             return
-        step = self.latest_step()
-        if self._sampler.loss_scale.was_seen:
-            names = list(filter(losses.is_step_loss, values))
-            is_repeat = any(self._loss_steps.get(each) == step for each in names)
-            self._loss_steps.update(dict.fromkeys(names, step))
-            if is_repeat:  # the update was skipped, so this batch met the next step's weights
-                step = self._count
-        self._session.log(step, values)
+        if self._is_graphed and not self._is_manual and not is_capturing():
+            self._count_replay(values)
+        if self._unsure:
+            self._backlog.add({}, lambda _: self._log_at_latest(values))
+        else:
+            self._log_at_latest(values)
+
+    def note_step(self, step: int) -> None:
+        """The user has logged at this step. Nothing else may show a graph's replays."""
+        if self._is_graphed and not self._is_manual:
+            self._count = max(self._count, step + 1)
 
     def check_schedule(self) -> None:
         """A logged loss, or the user, may have called for a sample."""
-        if not self._sampling:
+        if not self._sampling and not is_capturing():
             self._prepare()
 
     def manual_step(self) -> None:
         """End a step of a loop that updates the weights by hand."""
-        if self._leader is not None:
+        if is_capturing():
+            self.after_capture()
+            return
+        if self._leader is not None and not self._is_graphed:
             raise RuntimeError(
                 "step() is for loops with no optimizer. This one has an optimizer, whose steps "
                 "are counted already: remove the call."
             )
         sampler = self._sampler
-        if self._sampling:
+        if self._is_graphed:
+            self._sample_replay()
+        elif self._sampling:
             if sampler.open_step is None:
                 sampler.open(self._count)
             if self._was_perturbed:
@@ -146,8 +152,7 @@ class Loop:
             sampler.after_update(None)
             sampler.commit()
         self._is_manual, self._was_perturbed, self._broken_passes = True, False, []
-        self._log_loss(sampler.take_loss(None))
-        self._advance()
+        self._advance(sampler.take_numbers(None))
         if self._sampling:  # now, as the loop may move the weights before any pass
             sampler.open(self._count)
 
@@ -204,6 +209,7 @@ class Loop:
 
     def after_step(self, optimizer: Optimizer) -> None:
         sampler, leads = self._sampler, self._leads(optimizer)
+        sampler.every_step.after_update(optimizer, leads, self._sampling)
         if self._armed and (leads or optimizer in self._followers):
             sampler.observer.take()  # passes that no sample wants, such as a closure's later ones
             if self._joins(optimizer):
@@ -221,16 +227,38 @@ class Loop:
         if leads:
             if self._latest_follower:
                 self._end_followers_turn()
-            loss = sampler.take_loss(optimizer)
-            if (overflow := getattr(optimizer, "found_inf", None)) is not None:
-                self._overflows.append((overflow.reshape(()).clone(), loss))
-            elif loss is not None:
-                self._session.loss(self.updates_made() if self._overflows else self._count, loss)
-            self._advance()
+            if self._is_graphed:  # this one was no replay
+                self._names_of_replay = set()
+            self._advance(sampler.take_numbers(optimizer), getattr(optimizer, "found_inf", None))
 
-    def _log_loss(self, loss: Scalar | None) -> None:
-        if loss is not None:
-            self._session.loss(self._count, loss)
+    def after_capture(self) -> None:
+        self._is_graphed, self._names_of_replay = True, None
+        self._sampler.note_capture(
+            "Call watcher.step() after each replay, to count it and to sample weights and updates."
+        )
+
+    def _count_replay(self, values: Mapping[str, Scalar]) -> None:
+        """Without `manual_step`, a name that is logged again is the only sign of one."""
+        if self._names_of_replay is None or not self._names_of_replay.isdisjoint(values):
+            self._count, self._names_of_replay = self._count + 1, set()
+        self._names_of_replay.update(values)
+
+    def _sample_replay(self) -> None:
+        """Only if the weights were read before it."""
+        if self._sampler.open_step == self._count:
+            self._sampler.after_update(None)
+        self._end_sample()
+
+    def _log_at_latest(self, values: Mapping[str, Scalar]) -> None:
+        made = self._count - self._unsure
+        step = max(made - 1, self.start)
+        if self._sampler.loss_scale.was_seen:
+            names = list(filter(losses.is_step_loss, values))
+            is_repeat = any(self._loss_steps.get(each) == step for each in names)
+            self._loss_steps.update(dict.fromkeys(names, step))
+            if is_repeat:  # the update was skipped, so this batch met the next step's weights
+                step = made
+        self._session.log(step, values)
 
     def _idle_passes(self) -> int:
         """The backward passes of a run in which nothing has changed any weight."""
@@ -246,11 +274,26 @@ class Loop:
         is_unchanged = bool(self._first_sums) and self._first_sums == sampler.sums_of_weights()
         return sampler.step_loss.passes_seen * is_unchanged
 
-    def _advance(self) -> None:
+    def _advance(self, numbers: StepNumbers, overflow: torch.Tensor | None = None) -> None:
         ended = self._count
         self._count += 1
+        if overflow is None and not self._unsure:
+            numbers.log(self._session, ended)
+        else:
+            self._unsure += 1
+            flag = 0.0 if overflow is None else to_scalar(overflow) or 0.0
+            self._backlog.add({"skipped": flag}, partial(self._settle_step, numbers))
+        if self._sampler.every_step.has_training_changed():
+            self._session.training_changed(self.updates_made())
         self._prepare()
         self._session.end_step(ended)
+
+    def _settle_step(self, numbers: StepNumbers, flags: Mapping[str, float]) -> None:
+        step, self._unsure = self._count - self._unsure, self._unsure - 1
+        if flags.get("skipped"):
+            self._count -= 1
+        else:
+            numbers.log(self._session, step)
 
     def _prepare(self) -> None:
         """Watch the coming passes if a sample needs them."""

@@ -10,6 +10,7 @@ from layerboard.backends.torch import internals
 from layerboard.backends.torch.optimizers import held_by
 from layerboard.backends.torch.ranks import current_rank
 from layerboard.backends.torch.sampler import Sampler
+from layerboard.backends.torch.scalars import is_capturing
 from layerboard.model.layers import ROOT
 from layerboard.session.callback_owner import CallbackOwner
 from layerboard.session.handle import ClosableHandle
@@ -89,7 +90,7 @@ class Watcher(ClosableHandle):
         lifetime.at_exit(self._end)
 
     def step(self) -> None:
-        """Count a step, in a loop that has no optimizer. Call it after each update."""
+        """Count an update that was made without an optimizer, or by replaying a CUDA graph."""
         if self._loop:
             self._loop.manual_step()
 
@@ -101,6 +102,8 @@ class Watcher(ClosableHandle):
 
     def flush(self) -> None:
         """Wait until everything logged so far is in the file."""
+        if is_capturing():
+            return
         if self._loop:
             self._loop.flush()
         super().flush()
@@ -120,6 +123,7 @@ class Watcher(ClosableHandle):
             loop.log(values)
         else:
             self._session.log(step, values)
+            loop.note_step(step)
         loop.check_schedule()
         self._session.deliver()
 

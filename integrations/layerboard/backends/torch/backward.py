@@ -10,6 +10,7 @@ from torch import Tensor
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.internals import version_of
 from layerboard.backends.torch.inventory import Inventory, Weight
+from layerboard.backends.torch.scalars import is_capturing
 from layerboard.backends.torch.shards import is_partial, local_part
 from layerboard.notices import Notices
 
@@ -62,6 +63,8 @@ class BackwardWatch:
 
     def await_end(self, is_accumulating: bool = False) -> None:
         """From inside a backward pass, which under `autograd.grad` leaves the gradients alone."""
+        if is_capturing():
+            return
         if self._armed and not (self._running and self._running()):
             self._norms = {}
             self._before = None if is_accumulating else self._state()

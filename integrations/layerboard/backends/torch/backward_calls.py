@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from layerboard.backends.torch import internals
+from layerboard.backends.torch.scalars import is_capturing
 
 
 class Listener(Protocol):
@@ -46,6 +47,8 @@ def _wrapped(run: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         # Not `autograd.grad`, nor a pass inside a pass, as with reentrant checkpointing.
         if not kwargs.get("accumulate_grad") or len(args) < 2 or internals.graph_task() != -1:
+            return run(*args, **kwargs)
+        if is_capturing():
             return run(*args, **kwargs)
         # Switching the compiler off around the pass itself would also stop compiled autograd.
         is_compiled, waiting = internals.compiler_callback() is not None, []

@@ -9,10 +9,10 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from layerboard.backends.torch import optimizers
-from layerboard.backends.torch.sampler import Sampler
+from layerboard.backends.torch.sampler import Sampler, StepNumbers
+from layerboard.backends.torch.scalars import to_scalar
 from layerboard.model.layers import ROOT
 from layerboard.session.session import Session
-from layerboard.tensors import Scalar
 
 # After so many steps without it, the leading optimizer is taken to have retired.
 _LONGEST_PAUSE = 64
@@ -52,7 +52,7 @@ class CountedSteps:
         # The first optimizer to update the model, whose loss is the step's, and its latest step.
         self._leader: Callable[[], Optimizer | None] = lambda: None
         self._last_led = first_step
-        self._loss: Scalar | None = None
+        self._numbers: StepNumbers | None = None
         session.start(first_step, self.sampler.ranks, self.sampler.identity(hparams))
         optimizers.listen(self)
 
@@ -63,6 +63,8 @@ class CountedSteps:
     def begin_batch(self, step: int) -> None:
         """The batches of an accumulated step share its number."""
         self._step, self._has_updated, self._session.step = step, False, step
+        if self.sampler.every_step.has_training_changed():
+            self._session.training_changed(step)
         is_due = self._session.is_due(step)
         # The sampled step made no update. Either the loss scaler skipped it, or the model
         # accumulates by hand, and then the weights stay the same until an update comes.
@@ -72,15 +74,16 @@ class CountedSteps:
             self._sampled, self._scale = step, self._scaler.get_scale() if self._scaler else None
             self.sampler.arm()
 
-    def end_batch(self, loss: object = None) -> None:
-        """`loss` is looked at only if that takes no wait for a device."""
+    def end_batch(self, loss: Any = None) -> None:
+        """`loss` is the trainer's. It is looked at if no backward pass has shown it."""
         if self.is_sampling and self.sampler.has_stepped:
             self._commit()
-        if self._loss is not None:
-            self._session.loss(self._step, self._loss)
-            self._loss = None
-        if isinstance(loss, Tensor) and loss.is_cpu and loss.numel() == 1:
-            self._session.check_loss(self._step, loss.item())
+        numbers, self._numbers = self._numbers, None
+        if numbers:
+            numbers.log(self._session, self._step)
+        is_unseen = isinstance(loss, Tensor) and (numbers is None or numbers.loss is None)
+        if is_unseen and self._session.ranks.is_first and (seen := to_scalar(loss)) is not None:
+            self._session.check_loss(self._step, seen)
         if self._has_updated:
             self._session.end_step(self._step)
 
@@ -101,6 +104,7 @@ class CountedSteps:
         self._session.finish("The trainer ran no training batch.", interrupted)
 
     def listens_to(self, optimizer: Optimizer) -> bool:
+        self.sampler.optimizers.trains_model(optimizer)
         return True  # one that updates copies of the weights still ends a step
 
     def before_step(self, optimizer: Optimizer) -> bool:
@@ -121,9 +125,16 @@ class CountedSteps:
         self._has_updated = True
         if self._is_sampled(optimizer):
             self.sampler.after_update(optimizer)
-        if optimizer is self._leader():
-            loss, self._last_led = self.sampler.take_loss(optimizer), self._step
-            self._loss = loss if self._loss is None else self._loss
+        leads = optimizer is self._leader()
+        if leads or optimizer in self.sampler.optimizers:
+            self.sampler.every_step.after_update(optimizer, leads, self.is_sampling)
+        if leads:
+            numbers, self._last_led = self.sampler.take_numbers(optimizer), self._step
+            if self._numbers is None or self._numbers.loss is None:
+                self._numbers = numbers
+
+    def after_capture(self) -> None:
+        self.sampler.note_capture()
 
     def _is_sampled(self, optimizer: Optimizer) -> bool:
         is_ours = self.is_sampling and self.sampler.optimizers.trains_model(optimizer)

@@ -232,6 +232,15 @@ def set_engine_entry(function: Callable[..., Any]) -> None:
     torch.autograd._engine_run_backward = function  # type: ignore[attr-defined]
 
 
+def total_norm_of_clipping() -> Callable[..., Tensor] | None:
+    """What `clip_grad_norm_` looks up in its module, and calls for the norm."""
+    return getattr(torch.nn.utils.clip_grad, "_get_total_norm", None)
+
+
+def set_total_norm_of_clipping(function: Callable[..., Tensor]) -> None:
+    torch.nn.utils.clip_grad._get_total_norm = function
+
+
 def is_built_in(node: object) -> bool:
     return node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
 

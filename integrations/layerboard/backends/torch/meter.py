@@ -16,12 +16,12 @@ from layerboard.backends.device.meter import BaseMeter
 from layerboard.backends.torch import internals, streams
 from layerboard.backends.torch.fused.batches import FusedBatches
 from layerboard.backends.torch.ops import TorchOps, wide
+from layerboard.backends.torch.scalars import to_scalar as to_scalar
 from layerboard.model.arrays import Array
 from layerboard.notices import Notices
 from layerboard.stats.plan import Plan, plan_for
 from layerboard.stats.reading import Reading
 from layerboard.stats.reference import Decode
-from layerboard.tensors import Scalar
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -40,13 +40,6 @@ def to_numpy(tensor: Tensor) -> Array:
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
     return tensor.numpy(force=True)
-
-
-def to_scalar(tensor: Tensor) -> Scalar | None:
-    """An ordinary tensor's one number, without waiting for its device."""
-    if type(tensor) is not Tensor or tensor.numel() != 1 or tensor.is_complex():
-        return None
-    return float(tensor.item()) if tensor.is_cpu else tensor.detach().float().clone().item
 
 
 class Meter(BaseMeter):

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.inventory import Inventory
+from layerboard.backends.torch.scalars import is_capturing
 from layerboard.notices import Notices
 
 # An optimizer belongs to the loop if it has taken one of so many latest steps.
@@ -96,6 +97,9 @@ class Listener(Protocol):
         """They are those that the optimizer is about to apply."""
 
     def after_step(self, optimizer: Optimizer) -> None: ...
+
+    def after_capture(self) -> None:
+        """In place of all the above: a step has been captured in a CUDA graph, and not run."""
 
 
 @dataclass(slots=True)
@@ -178,7 +182,7 @@ def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     _nesting.depth = _depth(begun=1) if _nesting.depth else 1
-    if _nesting.depth > 1:
+    if _nesting.depth > 1 or is_capturing():
         return None
     route = _route_of(optimizer)
     route.last_step = next(_step_numbers)
@@ -213,8 +217,9 @@ def _before_step(
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     _nesting.depth = max(_nesting.depth - 1, 0)
     if not _nesting.depth:
+        is_captured = is_capturing()
         for listener in _route_of(optimizer).listeners:
-            listener.after_step(optimizer)
+            listener.after_capture() if is_captured else listener.after_step(optimizer)
 
 
 def _is_built_in(optimizer: Optimizer) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.shards import is_sharded
-from layerboard.session.ranks import Ranks
+from layerboard.session.ranks import KEPT_POSTS, Ranks
 
 PATIENCE_SECONDS = 60.0
 _GO, _DIFFER, _OFF = b"go", b"differ", b"off"
@@ -99,7 +99,7 @@ class TorchRanks(Ranks):
             if failure:  # the store lives in this process, which is about to end
                 _wait(store, f"{key}/heard", PATIENCE_SECONDS / 6)
             return failure
-        if self._broken or not _wait(store, key):
+        if self._broken - {"post"} or not _wait(store, key):
             self._broken.add("failure")
             return None
         if (shared := store.get(key)) == _GO:
@@ -107,6 +107,28 @@ class TorchRanks(Ranks):
         if store.add(f"{key}/count", 1) == dist.get_world_size() - 1:
             store.set(f"{key}/heard", _GO)
         return str(shared.decode())
+
+    def can_post(self) -> bool:
+        return _is_distributed() and internals.default_store is not None
+
+    def post(self, number: int, text: str) -> None:
+        store: Any = internals.default_store and internals.default_store()
+        store.set(f"{self._prefix}/post/{number}", text)
+        with contextlib.suppress(RuntimeError):  # not every store can delete
+            store.delete_key(f"{self._prefix}/post/{number - KEPT_POSTS}")
+
+    def read(self, number: int) -> str | None:
+        store: Any = internals.default_store and internals.default_store()
+        key = f"{self._prefix}/post/{number}"
+        # Rank 0 has given its folder by now, unless it watches no model, or another one.
+        if (
+            "post" not in self._broken
+            and store.check([f"{self._prefix}/logdir"])
+            and _wait(store, key)
+        ):
+            return str(store.get(key).decode())
+        self._broken.add("post")
+        return None
 
     def share_logdir(self, logdir: str) -> str:
         if not _is_distributed() or internals.default_store is None:

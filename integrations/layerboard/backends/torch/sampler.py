@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.amp import GradScaler
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from layerboard.backends.torch.backward import BackwardWatch
 from layerboard.backends.torch.evaluations import Evaluations
+from layerboard.backends.torch.every_step import EveryStep
 from layerboard.backends.torch.frozen import FrozenWeights
 from layerboard.backends.torch.inventory import Inventory, Placement, Weight, activation_of
 from layerboard.backends.torch.loss_scale import LossScale
@@ -27,6 +28,21 @@ from layerboard.model.tables import Facts
 from layerboard.session.session import RunIdentity, Session
 from layerboard.stats.reading import stack
 from layerboard.tensors import Scalar
+
+
+class StepNumbers(NamedTuple):
+    """What is followed in every step."""
+
+    loss: Scalar | None
+    rates: Mapping[str, Scalar]
+    norm: Scalar | None
+
+    def log(self, session: Session, step: int) -> None:
+        session.rates(step, self.rates)
+        if self.norm is not None:
+            session.gradient_norm(step, self.norm)
+        if self.loss is not None:
+            session.loss(step, self.loss)
 
 
 class Sampler:
@@ -56,6 +72,7 @@ class Sampler:
         self.loss_scale = LossScale(notices, scaler)
         self.backward = BackwardWatch(inventory, notices, session.wants("gradients"))
         self.step_loss = StepLoss(inventory, notices, is_wanted=not rank)
+        self.every_step = EveryStep(inventory, session, is_first=not rank)
         meter = None if rank else self._meter
         self.observer = Observer(inventory, session, meter, self.backward, self.step_loss.listen)
         self._surroundings = self.observer.surroundings
@@ -102,6 +119,7 @@ class Sampler:
         self.abandon()
         self.disarm()
         self.step_loss.close()
+        self.every_step.close()
         if self.evaluations:
             self.evaluations.stop()
         self.inventory.weights = []
@@ -131,7 +149,7 @@ class Sampler:
             for each in forwards:
                 each.inputs = []
 
-    def take_loss(self, optimizer: Optimizer | None) -> Scalar | None:
+    def take_numbers(self, optimizer: Optimizer | None) -> StepNumbers:
         """Call at the end of each step of the optimizer that leads, sampled or not."""
         if self.step_loss.find_terms and self._surroundings:
             self._surroundings.reset()
@@ -142,7 +160,15 @@ class Sampler:
         origin, self.step_loss.nan_origin = self.step_loss.nan_origin, None
         if origin and isinstance(loss, float) and not math.isfinite(loss):
             self._session.note_nan_origin(*origin)
-        return None if scale.is_unknown else loss
+        every_step = self.every_step
+        return StepNumbers(None if scale.is_unknown else loss, every_step.rates, every_step.norm)
+
+    def note_capture(self, remedy: str = "") -> None:
+        self._session.notices.warn(
+            "a training step has been captured in a CUDA graph, whose replays run no Python. They "
+            "give no activations, gradients or loss, and a tensor logged during the capture has no "
+            f"value. What you log after a replay is kept. {remedy}".strip()
+        )
 
     def before_update(self, optimizer: Optimizer | None) -> None:
         if self._step is not None:

@@ -22,6 +22,7 @@ from layerboard.backends.torch.inventory import Inventory
 from layerboard.backends.torch.loss_terms import Term
 from layerboard.backends.torch.nan_origin import find_origin
 from layerboard.backends.torch.optimizers import held_by
+from layerboard.backends.torch.scalars import to_scalar
 from layerboard.notices import Notices
 from layerboard.tensors import Scalar
 
@@ -287,6 +288,4 @@ def _total(losses: list[Any], scale: Tensor | None) -> Scalar | None:
     total = sum(losses[1:], losses[0])
     if scale is not None:
         total = total / (scale.item() if scale.is_cpu else scale)
-    if isinstance(total, Tensor):
-        return total.item() if total.is_cpu else total.item
-    return total  # type: ignore[no-any-return]
+    return to_scalar(total) if isinstance(total, Tensor) else total

@@ -16,6 +16,7 @@ from torch import nn
 
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.internals import CALL_SLOT
+from layerboard.backends.torch.scalars import is_capturing
 
 # Runs up to its `yield` before a module is called, and is then sent the module's output. Unlike
 # functions that wrap the call, any number of these add nothing to the depth of the stack.
@@ -122,7 +123,7 @@ class _CallDescriptor:
                 inside = (_taps.get(id(each), ()) for each in module.modules())
                 taps = tuple(dict.fromkeys(tap for each in inside for tap in each))
             for tap in taps or ():
-                if not tap.thread.is_muted:
+                if not (tap.thread.is_muted or is_capturing()):
                     return partial(_call, taps, module)
         return module.__dict__.get(CALL_SLOT)  # type: ignore[no-any-return]
 

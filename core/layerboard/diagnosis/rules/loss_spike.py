@@ -1,0 +1,278 @@
+"""Finds a jump in the training loss, and says what moved first and whether the loss recovered.
+
+Example: a scheduler's bug sets a rate that is 100 times too high for three steps. The finding is:
+
+    loss-spike in (root) at step 205, first seen at step 141: The loss jumped from 3.1 to 10.1. The
+    learning rate moved first, from 0.003 to 0.3 at step 140. After 64 steps the loss is still 3.7.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from layerboard.diagnosis import jumps
+from layerboard.diagnosis.network import Network
+from layerboard.diagnosis.rule import Check, Explanation, Group, Rule, Symptom, figure
+from layerboard.diagnosis.snapshot import Past, Snapshot, State
+from layerboard.model.layers import ROOT
+from layerboard.model.tables import Table
+
+# A loss that is still high after so many steps has not recovered.
+PATIENCE = 60
+# A shorter spike is one hard batch, unless it is so many times worse than the untrained model.
+FEWEST_STEPS, TIMES_UNTRAINED = 3, 2.0
+# A longer one must rise by this share of that model's loss.
+LEAST_OF_UNTRAINED = 0.1
+# A jump in the rate or the norm counts as the cause of a spike within so many steps.
+LEAD = 16
+# A tensor has moved if its root mean square has changed by this factor.
+MOVED = 1.5
+# More harmless spikes than these would leave no room for a finding on a harmful one.
+MOST_HARMLESS = 3
+_RECENT, _MOST_NAMED = 8, 3
+
+_ADVICE = {
+    "rate": "Check the schedule at that step, and that a resume restores the scheduler's state. If "
+    "the rise is meant, make it gradual.",
+    "data": "Look at the batches from that step on, for corrupt or unshuffled examples. If the "
+    "data or the loss was meant to change there, ignore this rule.",
+    "layers": "Clip the gradient's norm, or lower the learning rate or Adam's beta2. If the loss "
+    "stays high, go back to a checkpoint from before that step.",
+}
+
+
+class Jump(NamedTuple):
+    step: int
+    before: float
+    after: float
+    # For a rate: that it is no higher than it has been before, as at a warm restart.
+    is_restart: bool = False
+
+
+@dataclass
+class Spike:
+    step: int
+    # The loss at the start, or that of a constant guess if it is higher, as in a fine-tuning.
+    untrained: float
+    # The loss before the spike, and the least that counts as a jump.
+    level: float
+    limit: float
+    rate: Jump | None
+    norm: Jump | None
+    # The last sample before anything moved, and the first one in the spike.
+    calm: Table | None
+    during: Table | None = None
+    peak: float = -math.inf
+    high_steps: int = 0
+    last_step: int = 0
+    recovered: int | None = None
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+
+    def add(self, step: int, loss: float) -> None:
+        self.peak, self.last_step = max(self.peak, loss), step
+        self.high_steps += loss > self.limit
+        self.recent.append(loss)
+        if len(self.recent) == _RECENT and fmean(self.recent) < (self.level + self.limit) / 2:
+            self.recovered = step - _RECENT + 1
+
+    @property
+    def has_new_rate(self) -> bool:
+        return self.rate is not None and not self.rate.is_restart
+
+    @property
+    def has_lost_progress(self) -> bool:
+        return fmean(self.recent) > max(self.limit, (self.level + self.untrained) / 2)
+
+    def is_harmful(self, now: Snapshot) -> bool:
+        """The losses of networks that take turns, as in a GAN, need not come back."""
+        if self.recovered is not None or len(self.recent) < _RECENT:
+            return False
+        return self.has_new_rate or (self.has_lost_progress and not now.facts.has_other_optimizers)
+
+    def is_notable(self, now: Snapshot) -> bool:
+        """A loss that has not been falling towards zero, as in reinforcement learning, may jump."""
+        if self.has_new_rate:
+            return True
+        if not 0 <= self.level <= 1.1 * self.untrained or (self.rate and not self.is_harmful(now)):
+            return False
+        is_long = self.high_steps >= FEWEST_STEPS and not now.facts.has_other_optimizers
+        is_high = self.peak - self.level > LEAST_OF_UNTRAINED * self.untrained
+        return (is_long and is_high) or self.peak > TIMES_UNTRAINED * self.untrained
+
+    def is_alarming(self, now: Snapshot) -> bool:
+        return self.is_harmful(now) and self.is_notable(now)
+
+
+class Spikes(State):
+    def __init__(self, network: Network) -> None:
+        # The spike that is under way, and the largest that has ended since the previous sample.
+        self.open: Spike | None = None
+        self.ended: Spike | None = None
+        self._loss, self._norm = jumps.Level(jumps.LOSS), jumps.Level(jumps.NORM)
+        # By signal: a rate's latest value, and the highest that it has had.
+        self._rates: dict[str, tuple[float, float]] = {}
+        self._rate_jumps: list[Jump] = []
+        self._norm_jumps: list[Jump] = []
+        self._tables: deque[Table] = deque(maxlen=6)
+        self._harmless = 0
+
+    def add(self, now: Snapshot) -> None:
+        self.ended = None
+        self._add_rates(now)
+        for step, norm in now.signal(jumps.NORM).tolist():
+            if self._norm.limit < norm < math.inf:
+                self._norm_jumps.append(Jump(step, self._norm.mean, norm))
+            self._norm.add(norm)
+        for step, loss in now.signal(jumps.LOSS).tolist():
+            if math.isfinite(loss):
+                self._add_loss(step, loss, now)
+        if self.open and self.open.during is None and not now.facts.final:
+            self.open.during = now.table
+        if self.open and now.facts.final and not self.open.is_alarming(now):
+            self._end(self.open, now)
+        self._harmless += self.ended is not None
+        self._tables.append(now.table)
+        for found in (self._rate_jumps, self._norm_jumps):
+            found[:] = [each for each in found if each.step >= now.step - LEAD]
+
+    def _add_rates(self, now: Snapshot) -> None:
+        for name in (each for each in now.signal_names if each.startswith(jumps.RATE)):
+            before, highest = self._rates.get(name, (0.0, 0.0))
+            for step, rate in now.signal(name).tolist():
+                if jumps.is_rate_jump(before, rate):
+                    self._rate_jumps.append(Jump(step, before, rate, rate < 1.5 * highest))
+                before, highest = rate, max(highest, before)
+            self._rates[name] = before, max(highest, before)
+
+    def _add_loss(self, step: int, loss: float, now: Snapshot) -> None:
+        level = self._loss
+        if self.open is None and loss > level.limit:
+            rate, norm = _leading(self._rate_jumps, step), _leading(self._norm_jumps, step)
+            onset = min(each.step if each else step for each in (rate, norm))
+            calm = next((each for each in reversed(self._tables) if each.step < onset), None)
+            guesses = [each.constant_guess or 0 for each in now.facts.losses]
+            untrained = max(level.first, guesses[0]) if len(guesses) == 1 else level.first
+            self.open = Spike(step, untrained, level.mean, level.limit, rate, norm, calm)
+        if (spike := self.open) is None:
+            level.add(loss)
+            return
+        spike.add(step, loss)
+        is_over = step - spike.step >= PATIENCE and not spike.is_alarming(now)
+        if is_over or spike.recovered is not None:
+            self._end(spike, now)
+
+    def _end(self, spike: Spike, now: Snapshot) -> None:
+        self.open = None
+        if spike.recovered is None:  # the curve has a new level
+            self._loss = jumps.Level(jumps.LOSS)
+        elif not spike.is_notable(now):
+            self._loss.add(spike.peak)  # it was noise
+        is_largest = self.ended is None or spike.peak > self.ended.peak
+        if is_largest and self._harmless < MOST_HARMLESS and spike.is_notable(now):
+            self.ended = spike
+
+
+def loss_spike(now: Snapshot, past: Past, after_rate: bool) -> Symptom | None:
+    """The finding waits until it is known whether the spike has done harm."""
+    spikes = past.final_state(Spikes, now)
+    spike = spikes.open
+    if not (spike and (now.facts.final or spike.last_step - spike.step >= PATIENCE)):
+        spike = spikes.ended
+    if spike is None or (spike.rate is not None) != after_rate:
+        return None
+    cause, moved, evidence = _what_moved_first(spike)
+    if spike.recovered is None:
+        steps, loss = spike.last_step - spike.step, fmean(spike.recent)
+        outcome = f"After {steps:,} steps the loss is still {loss:.3g}."
+    else:
+        outcome = f"The loss had recovered by step {spike.recovered:,}."
+    evidence |= {"moved_first": cause, "peak": figure(spike.peak), "expected": figure(spike.level)}
+    words = Explanation(
+        f"The loss jumped from {spike.level:.3g} to {spike.peak:.3g}, beginning at step "
+        f"{spike.step:,}. {moved} {outcome}",
+        _ADVICE[cause],
+        evidence | {"recovered_step": spike.recovered},
+    )
+    layers = now.network.at(evidence.get("layers", [ROOT])[0])
+    passed = None if spike is spikes.open else spike.recovered or spike.last_step
+    return Symptom.of(layers, words, began=spike.step, passed=passed)
+
+
+def _leading(found: list[Jump], step: int) -> Jump | None:
+    return min((each for each in found if step - LEAD <= each.step < step), default=None)
+
+
+def _what_moved_first(spike: Spike) -> tuple[str, str, dict[str, Any]]:
+    """The cause, a sentence on it, and its evidence."""
+    if rate := spike.rate:
+        sentence = (
+            f"The learning rate moved first, from {rate.before:.3g} to {rate.after:.3g} at step "
+            f"{rate.step:,}."
+        )
+        return "rate", sentence, {"learning_rate": figure(rate.after), "rate_step": rate.step}
+    calm, during, norm = spike.calm, spike.during, spike.norm
+    if calm and during and (data := _changes(calm, during, ("data",), 2 * MOVED)):
+        return "data", f"The data moved first: {_sentence(data[0], calm, during)}", {}
+    if norm is None and spike.high_steps == 1 and spike.recovered is not None:
+        return "data", "The data moved first: only that step's batch had a high loss.", {}
+    sentence = ""
+    if norm:
+        sentence = (
+            f"The gradient's norm rose first, from {norm.before:.3g} to {norm.after:.3g} at step "
+            f"{norm.step:,}. "
+        )
+    if calm and during and (grown := _changes(calm, during, ("weights", "activations"), MOVED)):
+        layers = list(dict.fromkeys(each.layer for each in grown))[:_MOST_NAMED]
+        sentence += f"The layers that moved most are {', '.join(layers)}: "
+        return "layers", sentence + _sentence(grown[0], calm, during), {"layers": layers}
+    if norm or not (calm and during):
+        return "layers", sentence.strip() or "No sample shows what moved first.", {}
+    return "data", "Neither the rate nor any layer moved much, which points to the data.", {}
+
+
+class Change(NamedTuple):
+    factor: float
+    tag: str
+    layer: str
+    before: float
+    after: float
+
+
+def _changes(calm: Table, during: Table, kinds: tuple[str, ...], least: float) -> list[Change]:
+    """The tensors that have moved, the most first. Biases begin at zero, so they are left out."""
+    before, after = (_sizes(table, kinds) for table in (calm, during))
+    changes = [
+        Change(max(new / old, old / new), key.tag, key.layer, old, new)
+        for key, new in after.items()
+        if (old := before.get(key)) and new and key.tensor != "biases"
+    ]
+    return sorted((each for each in changes if each.factor >= least), reverse=True)
+
+
+def _sizes(table: Table, kinds: tuple[str, ...]) -> dict[Any, float]:
+    sizes = (table.rows["norm"] / table.rows["count"] ** 0.5).tolist()
+    return {
+        key: size for key, size in zip(table.index.keys, sizes, strict=True) if key.kind in kinds
+    }
+
+
+def _sentence(change: Change, calm: Table, during: Table) -> str:
+    return (
+        f"the root mean square of {change.tag} was {change.before:.3g} at step {calm.step:,} and "
+        f"{change.after:.3g} at step {during.step:,}."
+    )
+
+
+CHECKS = [
+    Check(partial(loss_spike, after_rate=True), priority=95, runs_at_end=True),
+    Check(
+        partial(loss_spike, after_rate=False),
+        priority=180,
+        caused_by=[Group.UNIT_FAULTS],
+        runs_at_end=True,
+    ),
+]
+RULE = Rule("loss-spike", CHECKS, measure="activations", state=Spikes)
