@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 pytest.register_assert_rewrite(
+    "tests.keras.between_samples",
     "tests.keras.harness",
     "tests.keras.inner_values",
     "tests.keras.models",

@@ -55,6 +55,7 @@ def train(framework, rank, addresses):
         unwatched = fit_with()
         assert_identical(unwatched, fit_with(board()))
         _check_that_on_finding_stops_both(rank, fit_with)
+        _check_that_both_take_a_burst(rank, keras, feed)
         if framework != "torch":  # whose step is not compiled
             _check_that_a_replay_may_fail_in_one(rank, fit_with, unwatched)
         if framework == "jax":
@@ -70,6 +71,21 @@ def _check_that_on_finding_stops_both(rank, fit_with):
     kind, text = [(LookupError, "non-finite"), (RuntimeError, "stopped the run on rank 0")][rank]
     with pytest.raises(kind, match=text):
         fit_with(board(logdir="stopped", on_finding=stop), problem=Problem(poisoned_step=0))
+
+
+def _check_that_both_take_a_burst(rank, keras, feed):
+    watching = board(logdir="burst", every=None, budget=None)
+
+    def log_a_norm(epoch, logs):
+        for step in (STEPS * epoch, STEPS * epoch + 1):
+            watching.log(grad_norm=50 if step == 41 and rank == 0 else 1, step=step)
+
+    model, logging = network(keras, PLAIN), keras.callbacks.LambdaCallback(on_epoch_end=log_a_norm)
+    for epoch in range(26):
+        fit(model, feed(PLAIN), None, [watching, logging], initial_epoch=epoch, epochs=epoch + 1)
+    if rank == 0:
+        steps = layerboard.read("burst").stats["hidden/weights/gradients"].steps
+        assert steps[steps > 32].tolist() == [50, 51]
 
 
 def _check_that_a_replay_may_fail_in_one(rank, fit_with, unwatched):

@@ -7,7 +7,7 @@ from torch import amp
 import layerboard
 from tests.lightning.helpers import Module, batches, board, trainer
 from tests.support.checks import assert_logged
-from tests.support.problem import Problem
+from tests.support.problem import Problem, gradient_norm
 from tests.torch.helpers import facts_of
 
 
@@ -26,3 +26,9 @@ def test_every_step_has_its_loss_and_sampled_ones_its_function(parts, is_scaled)
     assert (facts.stale_gradients, facts.model_in_train_mode) == (False, True)
     for name, values in zip(("inputs", "targets"), Problem().batch(2), strict=True):
         assert_logged(run, f"(data)/{name}", 2, values[: len(values) // parts], 1e-2)
+
+
+def test_the_norm_that_the_trainer_clips_by_is_followed_at_every_step():
+    trainer(board(every=4), gradient_clip_val=1e9).fit(Module(), batches(6))
+    norms = layerboard.read("run").scalars["layerboard/gradient_norm"].values
+    assert norms == pytest.approx(list(map(gradient_norm, Problem().expected(6)[:6])), rel=1e-4)

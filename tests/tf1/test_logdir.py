@@ -342,3 +342,34 @@ def test_an_unused_layer_is_found_out():
         run = trained(train_op, 17)
     assert [each.rule for each in watcher_of(train_op).findings] == ["no-gradient"]
     assert "forgotten/weights/gradients" not in run.stats
+
+
+def test_the_rate_and_the_norm_of_clipping_are_followed_and_a_jump_gives_a_burst():
+    loss, _ = linear_loss()
+    rate, step = tf.placeholder(tf.float32, []), tf.train.get_or_create_global_step()
+    true_norm = tf.linalg.global_norm(tf.gradients(loss, tf.trainable_variables()))
+    optimizer = tf.train.GradientDescentOptimizer(rate)
+    train_op = create_train_op(
+        loss,
+        optimizer,
+        step,
+        logdir="run",
+        strict=True,
+        transform_grads_fn=lambda pairs: list(
+            zip(
+                tf.clip_by_global_norm([g for g, _ in pairs], 0.5)[0],
+                [v for _, v in pairs],
+                strict=True,
+            )
+        ),
+    )
+    with started() as session:
+        norms = []
+        for number in range(80):
+            norms.append(session.run(true_norm))
+            session.run(train_op, {rate: 2**-7 if number == 70 else 2**-10})
+        run = finished(train_op, session)
+    assert steps_of(run, "linear/weights/updates")[-5:] == [64, 71, 72, 73, 75]
+    chart = run.scalars["layerboard/learning_rate"]
+    assert chart.steps[chart.values > 2**-10].tolist() == [70]
+    assert run.scalars["layerboard/gradient_norm"].values == pytest.approx(norms, rel=1e-4)

@@ -39,3 +39,12 @@ def test_a_language_model_under_plain_watch():
     assert (term.name, term.layer, term.activation) == ("cross_entropy", "lm_head", "linear")
     assert term.value == pytest.approx(math.log(32), rel=0.02)
     assert (facts.unregistered, facts.batch_mixing) == ([], [])
+
+
+def test_the_rate_and_the_norm_of_every_step_are_the_trainers_own():
+    settings = {"logging_steps": 1, "max_grad_norm": 0.01, "lr_scheduler_type": "linear"}
+    (training := trainer([board(every=100)], **settings)).train()
+    scalars, logged = layerboard.read(RUN).scalars, training.state.log_history[:4]
+    for ours, theirs in (("gradient_norm", "grad_norm"), ("learning_rate", "learning_rate")):
+        expected = [each[theirs] for each in logged]
+        assert scalars[f"layerboard/{ours}"].values == pytest.approx(expected, rel=1e-4)

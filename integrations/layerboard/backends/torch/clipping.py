@@ -21,22 +21,24 @@ class _Latest(threading.local):
 
 _latest = _Latest()
 _listeners: set[int] = set()
-# Our wrapper, while it may still be called.
-_wrappers: list[Any] = []
+# Our wrappers, by name, while they may still be called.
+_wrappers: dict[str, Any] = {}
 
 
 def listen(listener: object) -> None:
     _listeners.add(id(listener))
-    if not _wrappers and (total_norm := internals.total_norm_of_clipping()):
-        _wrappers.append(_wrapped(total_norm))
-        internals.set_total_norm_of_clipping(_wrappers[0])
+    for module, name in internals.TOTAL_NORMS:
+        if name not in _wrappers and hasattr(module, name):
+            _wrappers[name] = _wrapped(getattr(module, name))
+            setattr(module, name, _wrappers[name])
 
 
 def stop_listening(listener: object) -> None:
     _listeners.discard(id(listener))
-    # If someone else has wrapped ours, it stays where it is.
-    if not _listeners and _wrappers and internals.total_norm_of_clipping() is _wrappers[0]:
-        internals.set_total_norm_of_clipping(_wrappers.pop().__wrapped__)
+    for module, name in () if _listeners else internals.TOTAL_NORMS:
+        # If someone else has wrapped ours, it stays where it is.
+        if name in _wrappers and getattr(module, name) is _wrappers[name]:
+            setattr(module, name, _wrappers.pop(name).__wrapped__)
         _latest.norm = None
 
 
@@ -50,7 +52,7 @@ def _wrapped(total_norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def noting_total_norm(*args: Any, **kwargs: Any) -> Tensor:
         norm = total_norm(*args, **kwargs)
         if not torch.compiler.is_compiling() and not is_capturing():
-            _latest.norm = norm
+            _latest.norm = norm.detach() if norm.requires_grad else norm
         return norm
 
     return noting_total_norm

@@ -232,13 +232,8 @@ def set_engine_entry(function: Callable[..., Any]) -> None:
     torch.autograd._engine_run_backward = function  # type: ignore[attr-defined]
 
 
-def total_norm_of_clipping() -> Callable[..., Tensor] | None:
-    """What `clip_grad_norm_` looks up in its module, and calls for the norm."""
-    return getattr(torch.nn.utils.clip_grad, "_get_total_norm", None)
-
-
-def set_total_norm_of_clipping(function: Callable[..., Tensor]) -> None:
-    torch.nn.utils.clip_grad._get_total_norm = function
+# The function for a gradient's norm, as `clip_grad_norm_` finds it and as Accelerate does.
+TOTAL_NORMS = ((torch.nn.utils.clip_grad, "_get_total_norm"), (torch.nn.utils, "get_total_norm"))
 
 
 def is_built_in(node: object) -> bool:

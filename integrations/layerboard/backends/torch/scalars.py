@@ -19,10 +19,10 @@ def to_scalar(tensor: Tensor) -> Scalar | None:
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not is_ordinary or tensor.numel() != 1 or tensor.is_complex() or tensor.is_meta:
         return None
-    if tensor.is_cpu:
-        return float(tensor.item())
     if is_capturing():  # it has no value yet
         return Pending(lambda: True, lambda: None)
+    if tensor.is_cpu:
+        return float(tensor.item())
     is_ready, fetch = start_copy(tensor.reshape(()))
     return Pending(is_ready, lambda: float(fetch()))
 

@@ -27,7 +27,7 @@ def take_over(tensor: Tensor, maker: Stream) -> None:
     """Let the current stream read a tensor that another has made. The host does not wait."""
     if (stream := current(tensor.device)) != maker:
         stream.wait_stream(maker)
-        if not tensor.is_cpu:
+        if tensor.device.type != "cpu":
             tensor.record_stream(stream)
 
 
@@ -40,7 +40,8 @@ def upload(values: Array, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Array:
     """Waits for an event after this one copy, and not for the device's other streams."""
-    if tensor.is_cpu or not hasattr(stream := current(tensor.device), "record_event"):
+    stream = None if tensor.device.type == "cpu" else current(tensor.device)
+    if not hasattr(stream, "record_event"):
         return tensor.cpu().numpy()
     copy = tensor.to("cpu", non_blocking=True)
     stream.record_event().synchronize()

@@ -1,0 +1,7 @@
+import keras
+
+from tests.keras.between_samples import BetweenSamples
+
+
+class TestBetweenSamples(BetweenSamples):
+    keras = keras

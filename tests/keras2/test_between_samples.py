@@ -1,0 +1,7 @@
+import tf_keras
+
+from tests.keras.between_samples import BetweenSamples
+
+
+class TestBetweenSamples(BetweenSamples):
+    keras = tf_keras
