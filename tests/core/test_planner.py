@@ -123,7 +123,7 @@ class TestOpenings:
 
 
 class TestBudget:
-    @pytest.mark.parametrize(("steps_worth", "share"), [(3, 0.01), (20, 0.01), (20, 0.05)])
+    @pytest.mark.parametrize(("steps_worth", "share"), [(4, 0.01), (20, 0.01), (20, 0.05)])
     def test_a_long_run_keeps_to_it(self, run, capsys, steps_worth, share):
         done = run(sample_seconds=steps_worth * 0.01, budget=share).train(60_000)
         assert share / 8 < done.spent / done.now < share
@@ -132,13 +132,13 @@ class TestBudget:
         assert capsys.readouterr().err.count("To stay within") == 1
 
     def test_it_says_what_it_has_measured(self, run, capsys):
-        assert run(sample_seconds=0.03).train(1_001).sampled[len(OPENING) :] == [500, 1_000]
+        assert run(sample_seconds=0.032).train(1_001).sampled[len(OPENING) :] == [500, 1_000]
         told = capsys.readouterr().err
-        assert "a sample takes 0.03 s, as long as 3.0 steps. To stay within 1% " in told
+        assert "a sample takes 0.032 s, as long as 3.2 steps. To stay within 1% " in told
         assert "every 500th step" in told
 
     def test_a_run_that_ends_before_a_step_is_left_out_hears_nothing(self, run, capsys):
-        run(sample_seconds=0.03).train(90)
+        run(sample_seconds=0.032).train(90)
         assert "To stay within" not in capsys.readouterr().err
 
     @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ class TestBudget:
         assert done.sampled == USUAL[:18]
 
     def test_slower_steps_afford_more_samples_again(self, run):
-        done = run(sample_seconds=0.03).train(1_001)
+        done = run(sample_seconds=0.032).train(1_001)
         done.step_seconds = 1
         assert done.train(1_500).sampled[-3:] == [2_300, 2_400, 2_500]
 

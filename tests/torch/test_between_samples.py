@@ -32,7 +32,7 @@ def sampled(run, tag="2/weights/gradients"):
 def test_three_steps_at_a_wrong_rate_are_caught():
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    with watch(model, logdir="run", strict=True):
+    with watch(model, logdir="run", strict=True, budget=None):
         for step in range(260):
             optimizer.param_groups[0]["lr"] = 3.0 if 140 <= step < 143 else 0.01
             backward(model)
@@ -51,7 +51,7 @@ def test_each_group_of_each_optimizer_has_its_rate():
     groups = [{"params": [model[0].bias]}, {"params": [model[2].bias], "lr": 0.25, "name": "head"}]
     first = torch.optim.AdamW(groups, 0.125)
     second = torch.optim.SGD([model[0].weight, model[2].weight], torch.tensor(0.5))
-    with watch(model, logdir="run", strict=True):
+    with watch(model, logdir="run", strict=True, budget=None):
         for _ in range(5):
             backward(model)
             first.step()
@@ -64,7 +64,7 @@ def test_each_group_of_each_optimizer_has_its_rate():
 def norms_of(clip, steps=40, **options):
     model, expected = network(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with watch(model, logdir="run", strict=True, **options):
+    with watch(model, logdir="run", strict=True, budget=None, **options):
         for _ in range(steps):
             expected.append(backward(model).item())
             clip(model)
@@ -104,7 +104,7 @@ def test_a_change_in_the_training_opens_the_schedule_again(change):
     model = network()
     model[0].requires_grad_(change != "unfreeze")
     optimizer = torch.optim.SGD((model[2] if change == "group" else model).parameters(), 0.1)
-    with watch(model, logdir="run", strict=True, ignore="not-updated"):
+    with watch(model, logdir="run", strict=True, budget=None, ignore="not-updated"):
         for step in range(199):
             if step == 110:
                 model.requires_grad_()
@@ -121,7 +121,7 @@ def test_a_change_in_the_training_opens_the_schedule_again(change):
 def test_freezing_by_turns_does_not():
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with watch(model, logdir="run", strict=True):
+    with watch(model, logdir="run", strict=True, budget=None):
         for step in range(199):
             model[0].requires_grad_(step % 3 == 1)
             backward(model)

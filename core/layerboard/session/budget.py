@@ -8,7 +8,7 @@ from statistics import median_low
 from layerboard.session.schedule import DENSE_EVERY, OPENING
 
 # A run with cheaper samples is never thinned, so that its steps do not depend on the clock.
-CHEAP_SECONDS = 0.025
+CHEAP_SECONDS = 0.03
 # The budget's shares: for the regular samples, for extra ones, and for a cost in every step.
 _REGULAR, _EXTRA, _EVERY_STEP = 0.65, 0.15, 0.2
 _SHORT, _LONG = 4, 16
@@ -26,15 +26,12 @@ class Budget:
         self.share = share
         # Both are 0 until they are known.
         self.sample_seconds = self.step_seconds = 0.0
+        self.is_cheap = True
         # Gaps, each with its steps and its seconds.
         self._short: deque[tuple[int, float]] = deque(maxlen=8)
         self._long: deque[tuple[int, float]] = deque(maxlen=2)
         self._last: tuple[int, float] | None = None
         self._steps = self._extra_samples = 0
-
-    @property
-    def is_cheap(self) -> bool:
-        return self.sample_seconds < CHEAP_SECONDS
 
     def pause(self) -> None:
         """The time until the next sample is not training's."""
@@ -63,7 +60,9 @@ class Budget:
             return False
         # The quicker gap is the less likely to have a validation in it.
         steps, seconds = min(self._long, key=lambda gap: gap[1] / gap[0])
-        costs = ((own * steps - seconds * few) / (steps - few) for few, own in self._short)
+        costs = [(own * steps - seconds * few) / (steps - few) for few, own in self._short]
+        # A busy machine can make any gap longer, but none shorter.
+        self.is_cheap = min(median_low(costs), *(own for _, own in self._short)) < CHEAP_SECONDS
         self.sample_seconds = max(median_low(costs), 0.0)
         # Less than a tenth of a gap cannot be told from noise. The next gap will be longer.
         self.step_seconds = max(seconds - self.sample_seconds, seconds / 10) / steps

@@ -40,7 +40,7 @@ def upload(values: Array, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Array:
     """Waits for an event after this one copy, and not for the device's other streams."""
-    stream = None if tensor.device.type == "cpu" else current(tensor.device)
+    stream: Stream = None if tensor.device.type == "cpu" else current(tensor.device)
     if not hasattr(stream, "record_event"):
         return tensor.cpu().numpy()
     copy = tensor.to("cpu", non_blocking=True)
