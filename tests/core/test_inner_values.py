@@ -107,7 +107,7 @@ def test_a_mask_is_told_from_the_scores_that_it_was_added_to(mask, offset):
 def test_a_large_attention_is_sampled(shape):
     query = random.normal(size=(*shape, 2))
     seen = attention.of_queries(NUMPY, query, query, 1.0, [np.ones((1, 1, 1, shape[2]), bool)])
-    most = max(attention.MOST_LOGITS, attention.FEWEST_QUERIES * shape[1] * shape[2])
+    most = max(attention.MOST_LOGITS // 2, attention.FEWEST_QUERIES * shape[1] * shape[2])
     assert most / 2 <= seen.logits.size <= most
     stats = stored(lambda sample: sample.add_attention("a", *seen)).stats["a/attention_logits"]
     assert stats.sampled[0]

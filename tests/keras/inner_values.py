@@ -239,7 +239,7 @@ class InnerValues:
         fit(self.compiled(model, eager=False), x, x, [board()], batch_size=3)
         stats = layerboard.read("run").stats["a/attention_logits"]
         assert stats.sampled.all()
-        assert all(MOST_LOGITS / 2 < each <= MOST_LOGITS for each in stats.count)
+        assert all(MOST_LOGITS / 4 < each <= MOST_LOGITS / 2 for each in stats.count)
         assert stats.std[0] == pytest.approx(head_logits(weights, x[:3]).std(), rel=0.2)
 
     # ---- Experts ----

@@ -13,7 +13,8 @@ from layerboard.backends.device.ops import Tensor
 # A whole number, or a scalar tensor where a traced shape leaves it open.
 Size = Any
 
-# So many logits are computed for one call, unless that makes too few queries for each head.
+# A call with so many logits is measured whole. Of a larger one, half as many are computed, unless
+# that makes too few queries for each head.
 MOST_LOGITS = 32_768
 FEWEST_QUERIES = 16
 # Models mask by adding -10,000 or less, which bfloat16 rounds to -9,984.
@@ -98,7 +99,9 @@ class _Choice:
         def most(a: Size, b: Size) -> Size:
             return a + b - least(a, b)
 
-        queries = most(MOST_LOGITS // (heads * keys), FEWEST_QUERIES)
+        queries = MOST_LOGITS // (heads * keys)
+        is_larger = least(examples * length // (queries + 1), 1)
+        queries = most(queries // (1 + is_larger), FEWEST_QUERIES)
         wanted = most(queries // least(length, FEWEST_QUERIES), 2)
         examples = most(examples, 1)  # a replica may be given none
         self.example_stride = _rounded_up(examples, wanted)

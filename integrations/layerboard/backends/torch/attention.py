@@ -40,10 +40,11 @@ def of_fused(
         ahead = keys - length if attn_mask.variant.name == "LOWER_RIGHT" else 0
         attn_mask, is_causal = None, True
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-3] + (1,) * (key.ndim > 2))
-    leading = leading if enable_gqa else torch.broadcast_shapes(leading, key.shape[:-2])
-    tensors = [query.expand(*leading, -1, -1), key, *([] if attn_mask is None else [attn_mask])]
-    heads = leading[-1] if enable_gqa else heads
+    if enable_gqa:
+        heads = query.shape[-3]
+    elif query.shape[:-2] != key.shape[:-2]:
+        query = query.expand(*torch.broadcast_shapes(query.shape[:-2], key.shape[:-2]), -1, -1)
+    tensors = [query, key, *([] if attn_mask is None else [attn_mask])]
     for weight, (query, key, *masks) in _with_four_axes(tensors, heads):
         allowed = [each for each in masks if each.dtype is torch.bool]
         biases = [each for each in masks if each.dtype is not torch.bool]
@@ -87,4 +88,5 @@ def _library(like: Tensor) -> Library:
 
 
 def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(wide(tensor.dtype))
+    """Contiguous, or `matmul` would make its own copy of the keys, transposed and far slower."""
+    return tensor.to(wide(tensor.dtype), memory_format=torch.contiguous_format).contiguous()

@@ -158,17 +158,19 @@ class InnerValues(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name == attention.MULTI_HEAD and not self._heads and set(types) <= {Tensor}:
-            self._heads = args[4]
+        if name == attention.MULTI_HEAD and set(types) <= {Tensor}:
+            self._heads, inside = args[4], (attention.FUSED, attention.SOFTMAX)
             try:
-                with self:
-                    return internals.without_override(func)(*args, **kwargs)
+                return internals.with_calls_wrapped(func, inside, self._call)(*args, **kwargs)
             finally:
                 self._heads = 0
-        result = func(*args, **kwargs)
-        if name in _WATCHED and not internals.in_transform():
+        return self._call(func, *args, **kwargs) if name in _WATCHED else func(*args, **kwargs)
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if not internals.in_transform():
             with self._survey.notices.guard("look inside a layer", _ATTENTION_REMEDY):
-                self._note(name, args, kwargs, result)
+                self._note(getattr(function, "__name__", ""), args, kwargs, result)
         return result
 
     def _must_listen(self, entry: Entry, module: nn.Module, args: Any) -> bool:
@@ -204,7 +206,7 @@ class InnerValues(TorchFunctionMode):
             is_product = (
                 self._product == (scores.numel(), scores.shape[-2:]) and not self._is_router()
             )
-            if is_product or entry.kind == "attention":
+            if is_product or self._heads or entry.kind == "attention":
                 self._add_attention(entry, attention.of_scores(self._heads_of(entry), scores))
 
     def _is_router(self) -> bool:

@@ -8,7 +8,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter, or_
 from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
@@ -161,12 +161,15 @@ def in_transform() -> bool:
     return _transform() is not None
 
 
-def without_override(function: Any) -> Callable[..., Any]:
-    """A Python function of torch's that runs its own body under a function mode.
+def with_calls_wrapped(
+    function: Any, called: tuple[str, ...], wrapper: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A copy of a Python function of torch's, which makes some calls by `wrapper(callee, …)`.
 
-    It would otherwise hand itself over to the mode whole, which then sees nothing inside it.
+    A function mode is handed such a function whole, and sees nothing inside it.
     """
     names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    names |= {each: partial(wrapper, names[each]) for each in called if each in names}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
