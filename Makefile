@@ -8,6 +8,7 @@ PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
 
 # Keras picks its backend once per process, so the tests run as several processes.
 SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-lightning test-tf1 \
+	test-tensorflow test-jax \
 	test-transformers test-viewer test-faults test-packaging test-interop test-devices test-triton test-diagnosis test-core test-fixtures test-numpy-path
 
 .PHONY: test test-gpu lint bench demo $(SUITES)
@@ -23,7 +24,7 @@ lint: .venv/ready
 	joined=$$(mktemp -d) && trap 'rm -r $$joined' EXIT && cp -r core/layerboard integrations/layerboard $$joined \
 		&& cd $$joined && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
-$(addprefix test-,core devices diagnosis faults fixtures lightning interop packaging torch transformers triton viewer): test-%: .venv/ready
+$(addprefix test-,core devices diagnosis faults fixtures jax lightning interop packaging torch transformers triton viewer): test-%: .venv/ready
 	$(PYTEST) tests/$*
 
 test-gpu: .venv/ready
@@ -38,6 +39,9 @@ test-numpy-path: .venv/ready
 
 test-keras-tensorflow test-keras-jax test-keras-torch: test-keras-%: .venv/ready
 	KERAS_BACKEND=$* $(PYTEST) tests/keras
+
+test-tensorflow: .venv/ready
+	KERAS_BACKEND=tensorflow $(PYTEST) tests/tensorflow
 
 test-tf1: .venv/ready
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1 tests/keras2

@@ -57,7 +57,7 @@ def sample_cost(steps):
     return float(np.median(plain)), float(np.median(added))
 
 
-def idle_cost(time_steps):
+def idle_cost(time_steps, most=None):
     """What a step that is not sampled adds, on a model so small that microseconds show."""
 
     def step(options):
@@ -65,16 +65,17 @@ def idle_cost(time_steps):
 
     plain, watched = np.min([(step(None), step({"every": 10**6})) for _ in range(7)], axis=0)
     figure = f"{(watched - plain) * 1e6:+.0f} µs on {plain * 1e6:.0f} µs"
-    report("tiny: a step that is not sampled", figure)
+    target = (f"< {most * 1e6:.0f} µs", watched - plain < most) if most else ()
+    report("tiny: a step that is not sampled", figure, *target)
     return max(watched - plain, 0.0)
 
 
-def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None):
+def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
 
     `time_ending(model)` times the final weights. Without it, they count as a whole sample.
     """
-    idle = idle_cost(time_steps)
+    idle = idle_cost(time_steps, most_idle)
     costs = {}
     for model, count in zip(MODELS, steps, strict=True):
         unwatched = time_steps(model, 3 * _WARM_UP, None)

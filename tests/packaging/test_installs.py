@@ -80,7 +80,7 @@ print(run.scalars["loss"].values, run.stats["h"].mean, run.hparams)
 
 @pytest.mark.parametrize(
     ("adapter", "package"),
-    [(each, each) for each in ("keras", "torch", "lightning", "transformers")]
+    [(each, each) for each in ("keras", "torch", "lightning", "transformers", "tensorflow", "jax")]
     + [("tf1", "tensorflow")],
 )
 def test_a_missing_framework_gives_its_install_command(bare, adapter, package):
@@ -116,6 +116,8 @@ def test_the_core_loads_nothing_heavy(from_wheel):
         ("transformers", "transformers.trainer"),
         ("keras", "keras"),
         ("tf1", "tensorflow"),
+        ("tensorflow", "tensorflow"),
+        ("jax", "jax"),
     ],
 )
 def test_an_adapter_loads_no_more_than_its_framework_does(from_wheel, adapter, framework):

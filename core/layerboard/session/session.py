@@ -345,13 +345,19 @@ class Session:
         """Before a loss that is not finite: where that began, as in `Facts.non_finite_origin`."""
         self._recording.search.note_origin(phase, valid(layer))
 
-    def end_step(self, step: int) -> None:
-        """Deliver new findings. If all ranks sampled the step, an exception stops them all."""
+    def end_step(self, step: int, deliver: bool = True) -> None:
+        """Deliver new findings. If all ranks sampled the step, an exception stops them all.
+
+        An adapter that is not on the user's thread leaves that to a later call of `deliver`.
+        """
         if self._planner:
             was_sampled, self._has_new_sample = self._has_new_sample, False
             if was_sampled:
                 self._recording.backlog.poll(wait=True)  # the device has just been waited for
             self._planner.end_step(max(step, self.step), was_sampled)
+        if not deliver:
+            self._shared_steps.clear()
+            return
         self._recording.tracker.deliver()
         if self._shared_steps and min(self._shared_steps) <= step:
             self._shared_steps = {each for each in self._shared_steps if each > step}

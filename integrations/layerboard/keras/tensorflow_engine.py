@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -13,8 +13,8 @@ from layerboard.backends.tensorflow.internals import unconverted, with_autograph
 from layerboard.backends.tensorflow.replay import Saver, has_side_effects
 from layerboard.keras_common import internals
 from layerboard.keras_common.capture import Capture, Captured
-from layerboard.keras_common.engine import Arguments, Replay, Totals
-from layerboard.keras_common.tensorflow_base import TensorFlowBase, muting, read_variable
+from layerboard.keras_common.engine import Arguments, Replay
+from layerboard.keras_common.tensorflow_base import TensorFlowBase, muting
 from layerboard.keras_common.watched import WatchedModel
 
 
@@ -77,24 +77,6 @@ class TensorFlowEngine(TensorFlowBase):
         saved: set[Saver] = set()
         with contextlib.ExitStack() as undo:
             yield replay
-
-    def totals_reader(self, variables: Sequence[Any]) -> Callable[[], Totals]:
-        plain = [self._plain(each) for each in variables]
-        if any(each is None for each in plain):
-            return lambda: [self.number(each) for each in variables].copy
-        handles = [(each.handle, each.dtype) for each in plain]
-        latest: list[float] = []
-
-        def totals() -> Totals:
-            nonlocal latest
-            values = (float(read_variable(resource=each, dtype=dtype)) for each, dtype in handles)
-            # Reads are slow. If the first mean is in use and has not moved, no other has.
-            first = list(itertools.islice(values, 2))
-            if not first[-1] or first != latest[:2]:
-                latest = [*first, *values]
-            return latest.copy
-
-        return totals
 
     def _prepare(self, batch: Any, runs_optimizer: bool) -> tuple[Any, Saver]:
         """The function that replays this batch, and the saver of all that it may write."""

@@ -73,7 +73,7 @@ class Capture:
         self.runs_optimizer, self._on_update = runs_optimizer, on_update
         self._layer_guard = watched.notices.guard("capture a layer's output or the loss")
         self._surroundings = Surroundings(watched, graph, self._layer_guard)
-        self._probe = probe = probe_for(watched, graph)
+        self.probe = probe = probe_for(watched, graph)
         self._output_gradients = OutputGradients(watched, graph, probe)
         self._order = itertools.count()
         self._frames: list[_Frame] = []
@@ -96,12 +96,12 @@ class Capture:
         self.finish()
 
     @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
+    def inside(self, backward: bool = True) -> Iterator[None]:
         """Watch the functions that layers call, and the backward pass."""
-        follows = self._watched.wants_output_gradients
+        follows = backward and self._watched.wants_output_gradients
         with (
             self._inner.watching(),
-            self._probe.following() if follows else contextlib.nullcontext(),
+            self.probe.following() if follows else contextlib.nullcontext(),
         ):
             yield
 
@@ -159,7 +159,7 @@ class Capture:
         )
         if in_training:
             self._in_training.add(entry.name)
-        if entry.inside_leaf or (self._is_recomputed(entry) and not self._probe.is_repeating):
+        if entry.inside_leaf or (self._is_recomputed(entry) and not self.probe.is_repeating):
             return None
         if self._watched.internals.recomputes(layer):
             self._rematerialized.add(id(layer))
@@ -227,7 +227,7 @@ class Capture:
                 returned[id(tensor)] = output
                 mask = watched.internals.mask_of(output)
                 masks[id(tensor)] = frame.mask if mask is None and not masks else mask
-        if tensors and not self._probe.is_repeating:
+        if tensors and not self.probe.is_repeating:
             reads = frame.reads if entry.is_leaf else nodes
             self._visits.append(flow.Visit(entry.name, reads, nodes, _shape_of(tensors[0])))
         numeric = [each for each in tensors if holds_numbers(each)]
@@ -235,10 +235,10 @@ class Capture:
             watched.called[entry.name] = watched.called.get(entry.name) or _NOT_NUMBERS
         for tensor in numeric if entry.logged else ():
             receive = None
-            if self._outputs_of[entry.name] < MOST_ACTIVATIONS and not self._probe.is_repeating:
+            if self._outputs_of[entry.name] < MOST_ACTIVATIONS and not self.probe.is_repeating:
                 receive = self._note_output(entry, tensor, masks[id(tensor)])
             if watched.wants_output_gradients:
-                self._probe.follow(entry.name, returned[id(tensor)], receive)
+                self.probe.follow(entry.name, returned[id(tensor)], receive)
 
     def _note_output(self, entry: Entry, tensor: Any, mask: Any) -> Receiver | None:
         """Returns what takes its gradient, if that is wanted."""

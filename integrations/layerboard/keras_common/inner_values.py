@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from layerboard import tapping
+from layerboard.backends.device import attention_calls as attention
 from layerboard.backends.device.attention import Attention
 from layerboard.backends.tensorflow.internals import unconverted
-from layerboard.keras_common import attention, experts, taps
+from layerboard.keras_common import experts, taps
 from layerboard.keras_common.inventory import Entry, holds_numbers
 from layerboard.keras_common.outputs import Output
 from layerboard.keras_common.probe import Place, Probe

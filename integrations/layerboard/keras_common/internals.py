@@ -226,6 +226,11 @@ def synced(model: Any, callback_class: type) -> Any:
     return callback.model
 
 
+def strategy_of(optimizer: Any) -> Any:
+    """TensorFlow's distribution strategy under which it was made, or None."""
+    return getattr(optimizer, "_distribution_strategy", None)
+
+
 def storage_of(variable: Any) -> Any:
     """A variable's own tensor. Under mixed precision, `value` is a cast of it."""
     return variable._value

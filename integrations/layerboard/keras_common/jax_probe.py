@@ -10,17 +10,11 @@ import jax.numpy as jnp
 from layerboard.backends.device.attention import Library
 from layerboard.backends.jax.cotangents import Mark
 from layerboard.backends.jax.internals import primal
+from layerboard.backends.jax.ops import LIBRARY
 from layerboard.keras_common import taps
 from layerboard.keras_common.probe import Probe, Receiver
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
-
-
-def _widen(array: Any) -> Any:
-    return array.astype(array.dtype if array.dtype == "float64" else "float32")
-
-
-_LIBRARY = Library(jnp, jnp.shape, _widen, jnp.arange)
 
 
 class JaxProbe(Probe):
@@ -34,7 +28,7 @@ class JaxProbe(Probe):
         self._marks: dict[int, tuple[Any, Mark]] = {}
 
     def library(self, like: Any) -> Library:
-        return _LIBRARY
+        return LIBRARY
 
     def detached(self, value: Any) -> Any:
         if not isinstance(value, jax.Array):

@@ -16,12 +16,16 @@ _AHEAD = 256
 
 def rate_of(optimizer: Any, watched: WatchedModel, engine: Engine) -> float | None:
     """That of its next update. This waits for the device."""
+    with engine.reading(optimizer):
+        rate = rate_tensor_of(optimizer, watched)
+        return None if rate is None else engine.number(rate)
+
+
+def rate_tensor_of(optimizer: Any, watched: WatchedModel) -> Any:
     if not watched.is_keras_2:
-        with engine.reading(optimizer):
-            return engine.number(optimizer.learning_rate)
-    if (rate := watched.internals.learning_rate_of(optimizer)) is None:
-        return None
-    return engine.number(rate(optimizer.iterations) if callable(rate) else rate)
+        return optimizer.learning_rate
+    rate = watched.internals.learning_rate_of(optimizer)
+    return rate(optimizer.iterations) if callable(rate) else rate
 
 
 class Rates:
@@ -34,7 +38,7 @@ class Rates:
     def __init__(self, watched: WatchedModel, engine: Engine) -> None:
         self._watched, self._engine = watched, engine
         self._optimizers = list(map(unwrapped, watched.optimizers.all))
-        self._names = numbered(type(each).__name__ for each in self._optimizers)
+        self.names = numbered(type(each).__name__ for each in self._optimizers)
         self._sources: list[Any] = []
         self._copy: Callable[[], Totals] | None = None
         self._tabulate: Callable[[range], list[float]] | None = None
@@ -42,6 +46,10 @@ class Rates:
         # How far the schedule's iterations are ahead of the batches.
         self._lead = 0
         self._latest: dict[str, Scalar] = {}
+
+    @property
+    def are_known_ahead(self) -> bool:
+        return self._tabulate is not None
 
     def read(self, batch: int, is_sampled: bool) -> None:
         """Call before an execution, which begins with this batch of the run."""
@@ -54,7 +62,7 @@ class Rates:
             totals = self._copy()
             self._latest = {
                 name: when_read(totals, partial(_item, totals, at))
-                for at, name in enumerate(self._names)
+                for at, name in enumerate(self.names)
             }
         elif self._tabulate and is_sampled:
             optimizer = self._optimizers[0]
@@ -66,9 +74,7 @@ class Rates:
             self._lead = int(done) - batch
         elif not self._tabulate:
             read = self._optimizers if is_sampled else ()
-            rates = zip(
-                self._names, (rate_of(e, self._watched, engine) for e in read), strict=False
-            )
+            rates = zip(self.names, (rate_of(e, self._watched, engine) for e in read), strict=False)
             self._latest = {name: rate for name, rate in rates if rate is not None}
 
     def used_by(self, batch: int) -> dict[str, Scalar]:
@@ -82,7 +88,7 @@ class Rates:
             except Exception:  # it cannot be traced, so it is left to the samples
                 self._tabulate = None
                 return {}
-        return {self._names[0]: self._table[iteration]}
+        return {self.names[0]: self._table[iteration]}
 
     def _follow(self, sources: list[Any]) -> None:
         self._sources, self._table, self._copy, self._tabulate = sources, {}, None, None

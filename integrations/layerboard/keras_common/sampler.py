@@ -92,12 +92,16 @@ class Sampler:
             with self._watched.notices.guard("describe a batch"):
                 add_batch(self._sample, self._engine, batch, seen, first_size)
 
-    def add(self, captured: Captured) -> None:
-        """Add one batch's readings. The last batch's gradients include those before it."""
+    def add_activations(self, captured: Captured) -> None:
         if self._sample:
             for key, parts in captured.activations.items():
                 for each in parts:
                     _add_output(self._sample, key, each)
+
+    def add(self, captured: Captured) -> None:
+        """Add one batch's readings. The last batch's gradients include those before it."""
+        self.add_activations(captured)
+        if self._sample:
             self._gradients = captured.gradients
         trains = any(each.trainable for each in self._watched.inventory.weights.values())
         if trains and self._watched.wants("gradients") and not captured.gradients:

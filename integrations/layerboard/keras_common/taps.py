@@ -93,12 +93,15 @@ def patched(
 
 
 def replaced(owner: Any, name: str, replacement: Method) -> AbstractContextManager[None]:
-    """Replace a function, but only for threads that are being tapped."""
+    """Replace a function, but only for this thread and those that are being tapped."""
+    thread = threading.current_thread()
 
     def wrap(original: Method) -> Method:
-        return lambda *args, **kwargs: (replacement if _thread.listeners else original)(
-            *args, **kwargs
-        )
+        def chosen(*args: Any, **kwargs: Any) -> Any:
+            is_ours = _thread.listeners or threading.current_thread() is thread
+            return (replacement if is_ours else original)(*args, **kwargs)
+
+        return chosen
 
     return patched(owner, name, wrap)
 
@@ -109,13 +112,7 @@ def around(owner: Any, name: str, handler: Method) -> Iterator[None]:
     key, before = (id(owner), name), _thread.handlers
 
     def wrap(original: Method) -> Method:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            function = original
-            for each in _thread.handlers.get(key, ()):
-                function = partial(each, function)
-            return function(*args, **kwargs)
-
-        return call
+        return lambda *args, **kwargs: handled(owner, name, original)(*args, **kwargs)
 
     with patched(owner, name, wrap):
         _thread.handlers = {**before, key: (*before.get(key, ()), handler)}
@@ -123,6 +120,13 @@ def around(owner: Any, name: str, handler: Method) -> Iterator[None]:
             yield
         finally:
             _thread.handlers = before
+
+
+def handled(owner: Any, name: str, function: Method) -> Method:
+    """With this thread's handlers around it. Any other patch of such a function must call this."""
+    for each in _thread.handlers.get((id(owner), name), ()):
+        function = partial(each, function)
+    return function
 
 
 @contextlib.contextmanager

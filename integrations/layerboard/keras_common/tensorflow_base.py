@@ -1,6 +1,7 @@
 """What every engine on TensorFlow does alike: reading variables, and undoing a replay."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -14,12 +15,12 @@ from layerboard.backends.tensorflow.meter import Meter, sliceable, to_numpy
 from layerboard.backends.tensorflow.ranks import StrategyRanks
 from layerboard.backends.tensorflow.replay import Saver, only_read_by
 from layerboard.keras_common import internals, taps
-from layerboard.keras_common.engine import Engine
+from layerboard.keras_common.engine import Engine, Totals
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 
 # The bare operation takes a fraction of the time that the variables' own methods do.
-read_variable = tf.raw_ops.ReadVariableOp
+_read = tf.raw_ops.ReadVariableOp
 _print, _record_if = tf.print, tf.summary.record_if
 
 
@@ -41,7 +42,7 @@ class TensorFlowBase(Engine):
     def value(self, variable: Any) -> Any:
         if (plain := self._plain(variable)) is None:
             return self._converted(variable)
-        return read_variable(resource=plain.handle, dtype=plain.dtype)
+        return _read(resource=plain.handle, dtype=plain.dtype)
 
     def readable(self, value: Any) -> Any:
         if isinstance(value, tf.distribute.DistributedValues):
@@ -49,6 +50,24 @@ class TensorFlowBase(Engine):
         if not isinstance(value, tf.Tensor) or not (value.dtype.is_numeric or value.dtype.is_bool):
             return value if isinstance(value, np.ndarray) else None
         return sliceable(value)
+
+    def totals_reader(self, variables: Sequence[Any]) -> Callable[[], Totals]:
+        plain = [self._plain(each) for each in variables]
+        if any(each is None for each in plain):
+            return lambda: [self.number(each) for each in variables].copy
+        handles = [(each.handle, each.dtype) for each in plain]
+        latest: list[float] = []
+
+        def totals() -> Totals:
+            nonlocal latest
+            values = (float(_read(resource=each, dtype=dtype)) for each, dtype in handles)
+            # Reads are slow. If the first mean is in use and has not moved, no other has.
+            first = list(itertools.islice(values, 2))
+            if not first[-1] or first != latest[:2]:
+                latest = [*first, *values]
+            return latest.copy
+
+        return totals
 
     def saver(self, function: Any, owners: Sequence[Any] = ()) -> Saver:
         """Of all that a function may write. An eager one does not say, so it needs `owners`."""

@@ -72,7 +72,7 @@ class TensorFlowProbe(Probe):
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with taps.around(tf.GradientTape, "gradient", self._gradient):
+        with taps.around(tf.GradientTape, "gradient", self.gradient):
             yield
         self._followed = []
 
@@ -88,7 +88,7 @@ class TensorFlowProbe(Probe):
         elif receive:
             self._followed.append((tensor, receive))
 
-    def _gradient(
+    def gradient(
         self, original: taps.Method, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
         was_repeating, followed = self.is_repeating, []

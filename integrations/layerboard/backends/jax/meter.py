@@ -18,10 +18,25 @@ from layerboard.stats import host
 from layerboard.stats.reading import Reading, merge
 from layerboard.stats.sampling import Layout, check_unchanged, sample_shape
 from layerboard.stats.units import followed_axis
+from layerboard.tensors import Pending, Scalar
 
 
 def to_numpy(tensor: Tensor) -> Array:
     return np.asarray(tensor)
+
+
+def to_scalar(tensor: Tensor) -> Scalar | None:
+    """An array's one number, without waiting for its device."""
+    if (
+        isinstance(tensor, jax.core.Tracer)
+        or tensor.shape
+        or getattr(tensor.dtype, "kind", "c") == "c"
+    ):
+        return None
+    if tensor.is_ready():
+        return float(tensor)
+    copy = tensor.copy()  # the array itself may be donated before it is fetched
+    return Pending(lambda: bool(copy.is_ready()), lambda: float(copy))
 
 
 class _KeptShards(NamedTuple):

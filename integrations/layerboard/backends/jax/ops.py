@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerboard.backends.device.attention import Library
 from layerboard.backends.device.ops import Tensor
 from layerboard.model.arrays import Array
 from layerboard.stats.units import MOST_UNITS
@@ -161,3 +162,10 @@ class JaxOps:
 
     def join(self, blocks: Sequence[Tensor]) -> Tensor:
         return jnp.concatenate(blocks, 1)
+
+
+def _at_least_float32(array: Any) -> Any:
+    return array.astype(array.dtype if array.dtype == "float64" else "float32")
+
+
+LIBRARY = Library(jnp, jnp.shape, _at_least_float32, jnp.arange)

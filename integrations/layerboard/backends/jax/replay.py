@@ -12,10 +12,10 @@ def without_side_effects(closed: Any) -> tuple[Any, bool]:
 
     One is left where it has a result, or is inside a loop, a branch or another `jax.jit`.
     """
-    kept = [each for each in closed.jaxpr.eqns if each.outvars or not _has_side_effect(each)]
+    kept = [each for each in closed.jaxpr.eqns if each.outvars or not has_side_effect(each)]
     pure = jax.extend.core.ClosedJaxpr(closed.jaxpr.replace(eqns=kept), closed.consts)
-    return pure, any(map(_has_side_effect, kept))
+    return pure, any(map(has_side_effect, kept))
 
 
-def _has_side_effect(equation: Any) -> bool:
+def has_side_effect(equation: Any) -> bool:
     return any(type(each).__name__ in _EFFECTS for each in equation.effects)

@@ -93,3 +93,16 @@ def coordinated_context() -> Any:
     """The eager context, if it has the key-value store of a job of several workers."""
     context = sys.modules["tensorflow.python.eager.context"].context()
     return context if getattr(context, "coordination_service", None) else None
+
+
+def is_traced_for_xla() -> bool:
+    return sys.modules["tensorflow"].__internal__.get_enclosing_xla_context() is not None
+
+
+def is_traced_for_saving() -> bool:
+    """Saving traces each function anew."""
+    return bool(sys.modules["tensorflow.python.saved_model.save_context"].in_save_context())
+
+
+def is_jit_compiled(function: Any) -> bool:
+    return bool(function._jit_compile)

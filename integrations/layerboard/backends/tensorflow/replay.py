@@ -10,6 +10,7 @@ from layerboard.backends.tensorflow import internals
 
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 _SIDE_EFFECT = re.compile(r"Write\w*Summary|Print(V2)?")
+_IRREVERSIBLE = re.compile(r"\w*IteratorGetNext\w*|Queue\w+|LookupTable(Insert|Remove)\w*")
 
 
 class Saver:
@@ -48,6 +49,15 @@ def only_read_by(function: Any) -> set[int]:
 
 def has_side_effects(function: Any) -> bool:
     """Whether a concrete function, or one that it calls, prints or writes a summary."""
+    return _has_operation(function, _SIDE_EFFECT)
+
+
+def uses_up_data(function: Any) -> bool:
+    """Whether it reads from an iterator or a queue, or writes to a table. That cannot be undone."""
+    return _has_operation(function, _IRREVERSIBLE)
+
+
+def _has_operation(function: Any, pattern: re.Pattern[str]) -> bool:
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    return any(_SIDE_EFFECT.fullmatch(node.op) for node in nodes)
+    return any(pattern.fullmatch(node.op) for node in nodes)

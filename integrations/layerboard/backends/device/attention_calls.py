@@ -1,4 +1,4 @@
-"""From what Keras's attention hands to its functions, to a sample of its logits and entropy."""
+"""From what a layer hands to a softmax or a fused attention, to a sample of logits and entropy."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from layerboard.backends.device.attention import Attention, Library
 def of_fused(
     library: Library, query: Any, key: Any, bias: Any, mask: Any, scale: Any, is_causal: bool
 ) -> Attention:
-    """These are arguments of `keras.ops.dot_product_attention`, which has the heads third."""
+    """These are arguments of `dot_product_attention` in Keras or JAX, with the heads third."""
     query, key = (library.xp.swapaxes(each, 1, 2) for each in (query, key))
     allowed = [] if mask is None else [_as_bool(library, _with_axes(mask, 4))]
     biases = [] if bias is None else [_with_axes(bias, 4)]

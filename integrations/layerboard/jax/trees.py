@@ -1,0 +1,180 @@
+"""Finding the weights, the step's counter and the loss among a step's arguments and results."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jax
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey, tree_flatten_with_path
+from layerboard.model.losses import is_step_loss
+
+Path = tuple[str, ...]
+# JAX's keys, which lead from a pytree to one of its parts.
+Keys = tuple[Any, ...]
+Shapes = Mapping[Path, tuple[int, ...]]
+
+_NO_LAYERS = ("params", "batch_stats")
+
+
+class Tensors(NamedTuple):
+    weights: dict[Path, Any]
+    buffers: dict[Path, Any]
+
+
+class Count(NamedTuple):
+    """Arrays or integers: the updates made, and under `MultiSteps` the micro-batches since."""
+
+    updates: Any
+    micro_batches: Any = None
+
+
+def nnx_types(*names: str) -> tuple[type, ...]:
+    """Empty if NNX is not in use."""
+    nnx = sys.modules.get("flax.nnx")
+    return tuple(getattr(nnx, each) for each in names) if nnx else ()
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def is_real(value: Any) -> bool:
+    return is_array(value) and bool(jax.numpy.issubdtype(value.dtype, np.floating))
+
+
+def path_of(keys: Keys) -> Path:
+    """Without what names no layer: Flax's collections, and the box around a variable's array."""
+    keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys
+    names = (jax.tree_util.keystr((each,), simple=True) for each in keys)
+    return tuple(each for each in names if each not in _NO_LAYERS)
+
+
+def tensors_of(model: Any) -> Tensors:
+    found = Tensors({}, {})
+    for path, is_buffer, value in _tensors(model, (), False):
+        (found.buffers if is_buffer else found.weights)[path] = value
+    # As in `(params, opt_state)`, where the position says nothing.
+    if len(heads := {path[:1] for path in found.weights}) == 1:
+        (head,) = heads
+        if head and head[0].isdigit() and min(map(len, found.weights)) > 1:
+            return Tensors(*({path[1:]: x for path, x in each.items()} for each in found))
+    return found
+
+
+def _tensors(tree: Any, prefix: Path, is_buffer: bool) -> Iterator[tuple[Path, bool, Any]]:
+    objects = nnx_types("Module", "Optimizer", "Variable")
+
+    def is_special(each: Any) -> bool:
+        return (
+            isinstance(each, objects) or _is_from_optax(each) or _part(each, "params") is not None
+        )
+
+    for keys, each in tree_flatten_with_path(tree, is_special)[0]:
+        path = prefix + path_of(keys)
+        if is_real(each):
+            yield path, is_buffer, each
+        elif isinstance(each, nnx_types("Param", "BatchStat")):
+            value: Any = each
+            yield from _tensors(value.get_value(), path, isinstance(each, nnx_types("BatchStat")))
+        elif isinstance(each, nnx_types("Module")):
+            nnx: Any = sys.modules["flax.nnx"]
+            yield from _tensors(nnx.state(each, (nnx.Param, nnx.BatchStat)), path, False)
+        elif isinstance(each, nnx_types("Optimizer")):
+            yield from _tensors(vars(each).get("model"), path, False)
+        elif not isinstance(each, objects) and not _is_from_optax(each):
+            yield from _tensors(_part(each, "params"), path, False)
+            yield from _tensors(_part(each, "batch_stats"), path, True)
+
+
+def _part(tree: Any, name: str) -> Any:
+    return tree.get(name) if isinstance(tree, Mapping) else getattr(tree, name, None)
+
+
+def _is_from_optax(value: Any) -> bool:
+    return type(value).__module__.startswith("optax")
+
+
+def is_changed_in_place(model: Any) -> bool:
+    objects = nnx_types("Module", "Optimizer")
+    leaves = jax.tree.leaves(model, lambda each: isinstance(each, objects))
+    return any(isinstance(each, objects) for each in leaves)
+
+
+def shapes_of(weights: Mapping[Path, Any]) -> dict[Path, tuple[int, ...]]:
+    return {path: each.shape for path, each in weights.items()}
+
+
+def keys_of_successor(result: Any, shapes: Shapes) -> Keys | None:
+    """Where the result has a model with weights of these shapes: the outermost, then the first."""
+    pending: deque[tuple[Keys, Any]] = deque([((), result)])
+    while pending:
+        keys, tree = pending.popleft()
+        children = tree_flatten_with_path(tree, lambda each: each is not tree)[0]  # noqa: B023
+        if shapes_of(tensors_of(tree).weights) == shapes:
+            return keys
+        if isinstance(tree, Mapping | tuple | list) and not _is_from_optax(tree):
+            pending += ((keys + own, each) for own, each in children if own)
+    return None
+
+
+def part_at(tree: Any, keys: Keys) -> Any:
+    for key in keys:
+        if type(key) is GetAttrKey:
+            tree = getattr(tree, key.name)
+        else:
+            tree = tree[key.idx if type(key) is SequenceKey else key.key]
+    return tree
+
+
+def scalars_of(result: Any) -> dict[Keys, Any]:
+    """The real numbers that a step returns beside its state."""
+
+    def is_state(each: Any) -> bool:
+        is_object = isinstance(each, nnx_types("Module", "Optimizer", "State"))
+        return is_object or _is_from_optax(each) or hasattr(each, "params")
+
+    return {
+        keys: each
+        for keys, each in tree_flatten_with_path(result, is_state)[0]
+        if is_real(each) and not each.shape
+        if all(isinstance(key, DictKey | GetAttrKey | SequenceKey) for key in keys)
+    }
+
+
+def keys_of_loss(candidates: Sequence[Keys]) -> Keys | None:
+    """The one that is named for the training loss, or else the first."""
+    named = [keys for keys in candidates if any(map(is_step_loss, path_of(keys)[-1:]))]
+    exact = [keys for keys in named if path_of(keys)[-1] == "loss"]
+    return next(iter([*exact, *named, *candidates]), None)
+
+
+def count_of(tree: Any) -> Count | None:
+    """From a `TrainState`, an NNX optimizer, or the state of one of Optax's."""
+    modules = nnx_types("Module")
+    leaves = tree_flatten_with_path(tree, lambda each: isinstance(each, modules))[0]
+    found: dict[str, Any] = {}
+    for keys, each in sorted(leaves, key=lambda pair: len(pair[0])):
+        is_whole = type(each) is int or (is_array(each) and each.dtype.name[:3] in ("int", "uin"))
+        if is_whole and keys and not np.ndim(each):
+            name = "".join(path_of(keys)[-1:])
+            # Random streams and metrics have a `count` too, but in a variable.
+            if name != "count" or keys[-1] == GetAttrKey("count"):
+                found.setdefault(name, each)
+    if "gradient_step" in found:
+        return Count(found["gradient_step"], found.get("mini_step"))
+    return next((Count(found[name]) for name in ("step", "count") if name in found), None)
+
+
+def first_replica(tree: Any) -> Any:
+    """Of what `pmap` takes or gives."""
+    return jax.tree.map(lambda each: each[0] if np.ndim(each) else each, tree)
+
+
+def nodes_named(tree: Any, *class_names: str) -> list[Any]:
+    def is_named(each: Any) -> bool:
+        return type(each).__name__ in class_names
+
+    return list(filter(is_named, jax.tree.leaves(tree, is_named)))

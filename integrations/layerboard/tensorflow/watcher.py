@@ -1,0 +1,149 @@
+"""`watch`, and the handle that it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+from layerboard import lifetime
+from layerboard.keras_common.internals import is_from_keras
+from layerboard.keras_common.optimizers import unwrapped
+from layerboard.session.handle import ClosableHandle
+from layerboard.session.options import Keywords, Options
+from layerboard.session.session import Session
+from layerboard.tensorflow import hooks
+from layerboard.tensorflow.follower import Follower
+from layerboard.tensorflow.wrapped import Wrapped, is_wrappable
+from layerboard.tensors import Scalar
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ATTRIBUTE = "_layerboard_follower"
+
+
+def watch(model: Any, optimizer: Any = None, **options: "Unpack[Keywords]") -> "Watcher":
+    """Log every layer of `model` while `optimizer` trains it. The loop needs no change.
+
+    Args:
+        model: A Keras model or a `tf.Module`; or several by name, as in `{"generator": G}`.
+        optimizer: A Keras optimizer, or a list of them, of which the first counts the steps. By
+            default it is the one that the model was compiled with.
+        **options: `logdir`, `every`, `include` and the others in docs/options.md.
+
+    Example:
+        >>> watcher = watch(model, optimizer)
+        >>> for x, y in dataset:
+        ...     loss = train_step(x, y)
+    """
+    parsed = Options.parse(options)
+    if not tf.executing_eagerly():
+        raise RuntimeError(
+            "call watch() outside any tf.function. For graphs and sessions, use layerboard.tf1."
+        )
+    return Watcher(_root_of(model), _optimizers_of(model, optimizer), parsed)
+
+
+class Watcher(ClosableHandle):
+    """Made by `watch`. It works until it is closed, or it and the optimizer are freed."""
+
+    def __init__(self, model: Any, optimizers: Sequence[Any], options: Options) -> None:
+        self._session = Session(options, "tensorflow")
+        self._follower: Follower | None = None
+        if not self._session.enabled:
+            return
+        for earlier in hooks.listeners():
+            if any(map(earlier.follows, optimizers)):
+                earlier.close(interrupted=True)
+        self._follower = follower = Follower(model, optimizers, self._session)
+        # This keeps it alive when the caller drops the watcher. Keras tracks what is assigned.
+        vars(optimizers[0])[_ATTRIBUTE] = follower
+        lifetime.at_exit(follower.close)
+
+    def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """A step with `jit_compile=True` that can be sampled. Call the result in its place.
+
+        `step` is the outermost `tf.function`, or a model's `train_on_batch`.
+        """
+        step = step.__wrapped__ if isinstance(step, Wrapped) else step
+        if not is_wrappable(step):
+            raise TypeError(
+                f"wrap() takes a tf.function or a model's train_on_batch, not {step!r}. Any other "
+                "function is seen without it."
+            )
+        return Wrapped(step, self._follower) if self._follower else step
+
+    def sample(self) -> None:
+        """Sample the next step, whatever the schedule. With several processes, call it in all."""
+        if (follower := self._catch_up()) and self._session.started:
+            self._session.request_sample(follower.loop.next_step)
+            follower.plan()
+        else:
+            super().sample()
+
+    def flush(self) -> None:
+        """Wait until everything logged so far is in the file."""
+        self._catch_up()
+        super().flush()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model or a checkpoint may hold its watcher, and a copy must log nothing.
+        return type(None), ()
+
+    def _log(self, values: Mapping[str, Scalar], step: int | None) -> None:
+        follower = self._catch_up()
+        super()._log(values, step)
+        if follower:
+            follower.plan()  # a loss may have called for a sample
+
+    def _catch_up(self) -> Follower | None:
+        if self._follower is None or self._follower.is_closed:
+            return None
+        self._follower.catch_up()
+        return self._follower
+
+    def _close(self, interrupted: bool) -> None:
+        if follower := self._follower:
+            self._follower = None
+            held = vars(follower.watched.optimizers.first)
+            if held.get(_ATTRIBUTE) is follower:
+                del held[_ATTRIBUTE]
+            follower.close(interrupted)
+        else:
+            self._session.flush()
+
+
+class _Networks(tf.Module):  # type: ignore[misc]
+    """Holds several models, under their names."""
+
+
+def _root_of(model: Any) -> Any:
+    networks = model if isinstance(model, Mapping) and model else {"model": model}
+    for name, each in networks.items():
+        if not isinstance(name, str) or not (isinstance(each, tf.Module) or _is_a("Layer", each)):
+            raise TypeError(
+                f"watch() needs a Keras model or a tf.Module, not {type(each).__name__}. For "
+                "several networks, pass a dict, such as {'generator': G, 'critic': D}."
+            )
+    if networks is not model:
+        return model
+    root: Any = _Networks()
+    vars(root).update(networks)
+    return root
+
+
+def _optimizers_of(model: Any, given: Any) -> list[Any]:
+    given = getattr(model, "optimizer", None) if given is None else given
+    optimizers = list(given) if isinstance(given, list | tuple) and given else [given]
+    for each in optimizers:
+        if not (any(map(is_from_keras, type(each).__mro__)) and hasattr(each, "apply_gradients")):
+            raise TypeError(
+                f"watch() needs the Keras optimizer that trains the model, or a list of them, as "
+                f"in watch(model, optimizer). It got {each!r}. Options go by keyword."
+            )
+        if hasattr(each, "stateless_apply") and not _is_a("TFOptimizer", unwrapped(each)):
+            raise ValueError("Keras is not on its TensorFlow backend. Use layerboard.keras.Board.")
+    return list({id(each): each for each in optimizers}.values())
+
+
+def _is_a(name: str, value: Any) -> bool:
+    return any(is_from_keras(base) and base.__name__ == name for base in type(value).__mro__)

@@ -1,0 +1,195 @@
+"""A step that cannot be seen into: its batch is replayed beforehand, and the replay is undone."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import tensorflow as tf
+from layerboard.backends.tensorflow import internals
+from layerboard.backends.tensorflow.replay import Saver, has_side_effects, uses_up_data
+from layerboard.keras_common.tensorflow_base import muting
+from layerboard.tensorflow.follower import Follower, Recorded
+from layerboard.tensorflow.loop import Site, Update
+from layerboard.tensorflow.passes import Tensors, Traced
+
+_REMEDY = (
+    "The weights and updates are still logged. Pass replay=False to silence this, or strict=True "
+    "to see the traceback."
+)
+
+
+def is_wrappable(step: Any) -> bool:
+    return hasattr(step, "python_function") or getattr(step, "__name__", "") == "train_on_batch"
+
+
+class Wrapped:
+    """The real step has nothing of ours in it."""
+
+    def __init__(self, step: Any, follower: Follower) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self._step, self._follower = step, follower
+        self._replays = follower.session.options.replay
+        self._is_function = hasattr(step, "python_function")
+        if self._is_function:
+            body, is_xla = step.python_function, internals.is_jit_compiled(step)
+        else:
+            model = step.__self__
+            body = functools.partial(_train_on_batch, model)
+            is_xla = bool(model.jit_compile)
+        self._replay = tf.function(
+            internals.unconverted(lambda *args, **kwargs: self._trace(body, args, kwargs)),
+            jit_compile=is_xla,
+            reduce_retracing=True,
+        )
+        # By the graph of each trace of the replay.
+        self._traced: dict[Any, list[Traced]] = {}
+        self._savers: dict[Any, Saver] = {}
+        self._site: Site | None = None
+        # Where the loss is among the step's results. `train_on_batch` gives it first.
+        self._loss_at: int | None = None if self._is_function else 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        follower = self._follower
+        if follower.is_closed or not tf.executing_eagerly():
+            return self._step(*args, **kwargs)
+        if self._site is None:
+            self._site = self._trace_real_step(args, kwargs)
+        seen, loss, failure = None, None, None
+        with follower.guard:
+            if follower.may_be_due():
+                seen = []
+                try:
+                    seen, loss = self._replayed(args, kwargs) if self._replays else ([], None)
+                except Exception as error:
+                    failure = error
+            if follower.quiet_updates <= 0:
+                follower.loop.before(Update(self._site), seen, replayed=True)
+        del seen  # the real step needs the memory
+        follower.recorded, follower.records_tensors = [], False
+        try:
+            result = self._step(*args, **kwargs)
+        finally:
+            follower.recorded = None
+        if failure:  # only now, as it is no fault of the replay's if the step fails too
+            self._replays = False
+            follower.session.notices.fail("replay a step", failure, _REMEDY)
+        with follower.guard:
+            update = Update(self._site, self._loss_in(result, loss))
+            if follower.quiet_updates > 0:
+                follower.note(update)
+                return result
+            follower.end_update(update, replayed=True)
+        follower.session.deliver()
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as `get_concrete_function`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._step, name)
+
+    @contextlib.contextmanager
+    def _recording(self, with_tensors: bool) -> Iterator[list[Recorded]]:
+        recorded: list[Recorded] = []
+        self._follower.recorded, self._follower.records_tensors = recorded, with_tensors
+        try:
+            yield recorded
+        finally:
+            self._follower.recorded = None
+
+    def _trace_real_step(self, args: Any, kwargs: Any) -> Site:
+        """It goes first, to make its variables and draw its seeds as it would without us."""
+        with self._recording(with_tensors=False) as recorded:
+            if self._is_function:
+                self._step.get_concrete_function(*args, **kwargs)
+        sizes = {at: size for each in recorded for at, size in each.site.optimizers.items()}
+        return Site(sizes or {0: 0})
+
+    def _replayed(self, args: Any, kwargs: Any) -> tuple[list[tuple[Tensors, Traced]], Any]:
+        follower = self._follower
+        function = self._replay.get_concrete_function(*args, **kwargs)
+        if function.graph not in self._savers:
+            if uses_up_data(function):
+                raise ValueError("it reads from an iterator or writes to a table")
+            if has_side_effects(function):
+                follower.session.notices.warn(
+                    "the step has summaries or prints that happen twice on each sampled step, as "
+                    "it is replayed. To avoid that, pass replay=False."
+                )
+            self._savers[function.graph] = follower.engine.saver(function)
+        saver = self._savers[function.graph]
+        values = saver.save()
+        try:
+            tensors, losses = function(*args, **kwargs)
+        finally:
+            saver.restore(values)
+        seen = list(zip(tensors, self._traced[function.graph], strict=True))
+        return seen, sum(map(float, losses)) if losses else None
+
+    def _trace(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        follower = self._follower
+        with (
+            self._recording(with_tensors=True) as recorded,
+            follower.engine.keeping_seeds(),
+            muting(in_graphs_too=True),
+            _inlining_functions(),
+        ):
+            result = internals.with_autograph(body)(*args, **kwargs)
+        graph = tf.compat.v1.get_default_graph()
+        if not recorded:
+            raise ValueError("it calls none of the optimizers that were passed to `watch`")
+        if any(each.graph is not graph for each in recorded):
+            raise ValueError("it calls the optimizer inside a branch or a loop")
+        self._site = Site({x: y for each in recorded for x, y in each.site.optimizers.items()})
+        seen = [each.seen for each in recorded if each.seen]
+        self._traced[graph] = [traced for _, traced in seen]
+        losses = [x.loss for x in recorded if 0 in x.site.optimizers and x.loss is not None]
+        for at, each in enumerate(tf.nest.flatten(result) if self._is_function else ()):
+            if len(losses) == 1 and each is losses[0]:
+                self._loss_at = at
+        return [tensors for tensors, _ in seen], losses
+
+    def _loss_in(self, result: Any, replayed: float | None) -> float | None:
+        """One of the step's results, once a replay has shown which. Or else the replay's own."""
+        if self._loss_at is not None and isinstance(result, tf.Tensor):
+            return float(result)
+        if isinstance(result, Mapping) and _is_number(result.get("loss")):
+            return float(result["loss"])
+        if self._loss_at is None and replayed is not None:
+            for at, each in enumerate(tf.nest.flatten(result)):
+                if _is_number(each) and math.isclose(float(each), replayed, rel_tol=1e-4):
+                    self._loss_at = at
+                    break
+        if self._loss_at is None:
+            return replayed
+        return float(tf.nest.flatten(result)[self._loss_at])
+
+
+def _train_on_batch(
+    model: Any, x: Any, y: Any = None, sample_weight: Any = None, **rest: Any
+) -> Any:
+    if rest.get("class_weight"):
+        raise ValueError("class_weight is not supported, but sample_weight is")
+    batch = tuple(each for each in (x, y, sample_weight) if each is not None)
+    return model.distribute_strategy.run(model.train_step, (batch if len(batch) > 1 else x,))
+
+
+@contextlib.contextmanager
+def _inlining_functions() -> Iterator[None]:
+    """A `tf.function` inside the step would show nothing of its own inside."""
+    was_on = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(was_on)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, tf.Tensor):
+        return bool(value.dtype.is_floating and not value.shape.rank)
+    return isinstance(value, float | np.floating) or getattr(value, "shape", None) == ()
