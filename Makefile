@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST ?= .venv-oldest
 DEMO_BIN := .venv-demo/bin
 # The pins are for Python 3.11. On another, the demo takes the newest releases that fit.
 DEMO_PINS = $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info[:2] == (3, 11)))')
@@ -11,7 +12,7 @@ SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-
 	test-tensorflow test-jax \
 	test-transformers test-viewer test-faults test-packaging test-interop test-devices test-triton test-diagnosis test-core test-fixtures test-numpy-path
 
-.PHONY: test test-gpu lint bench demo $(SUITES)
+.PHONY: test test-oldest test-gpu lint bench demo $(SUITES)
 
 test: .venv/ready
 	$(MAKE) -j$(JOBS) --keep-going --no-print-directory lint $(SUITES)
@@ -45,6 +46,19 @@ test-tensorflow: .venv/ready
 
 test-tf1: .venv/ready
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1 tests/keras2
+
+# Outside CI, as it downloads 3 GB. Run it after changing a lower bound.
+test-oldest: PYTEST := $(OLDEST)/bin/python -m pytest -q -p no:cacheprovider --disable-warnings
+test-oldest:
+	test -d $(OLDEST) || python3.10 -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q -c constraints-oldest.txt pytest hypothesis \
+		-e ".[keras,keras2,lightning,transformers,tf1,viewer,remote,pandas,video]"
+	$(PYTEST) tests/core/test_sweeps.py tests/interop/test_tensorboard.py \
+		tests/torch/test_contract.py tests/lightning/test_contract.py
+	$(PYTEST) tests/transformers/test_callback.py -k solves
+	KERAS_BACKEND=tensorflow $(PYTEST) tests/keras/test_contract.py
+	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1/test_contract.py tests/keras2/test_contract.py \
+		tests/keras2/test_stock.py
 
 bench: .venv/ready
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"

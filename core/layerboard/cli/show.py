@@ -42,10 +42,18 @@ def run(arguments: argparse.Namespace) -> int:
 def _launch(logdir: str, port: int) -> str:
     # TensorBoard's own switch for not loading TensorFlow, which would take seconds.
     sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("notf"))
-    with needs("viewer", "tensorboard"):
-        from tensorboard import program
+    try:
+        with needs("viewer", "tensorboard"):
+            from tensorboard import program
 
-    board = program.TensorBoard()
+            board = program.TensorBoard()
+    except ModuleNotFoundError as error:
+        if error.name != "pkg_resources":
+            raise
+        raise ModuleNotFoundError(
+            "TensorBoard before 2.21 needs pkg_resources, which setuptools no longer has. Run "
+            '`pip install "setuptools<82"`, or upgrade TensorBoard if TensorFlow allows it.'
+        ) from error
     board.configure(["tensorboard", f"--logdir={logdir}", "--host=localhost", f"--port={port}"])
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # a long note about its fast reader

@@ -77,5 +77,5 @@ class _LaunchedRanks(Ranks):
 
 
 def _has_place_for(path: str) -> bool:
-    system, folder = fsspec.url_to_fs(files.split(path)[0])
+    system, folder = fsspec.core.url_to_fs(files.split(path)[0])
     return bool(system.isdir(folder) and not system.exists(path))
