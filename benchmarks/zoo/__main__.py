@@ -47,7 +47,8 @@ def train(framework, half, seed, only, folder):
 
 
 def _train_one(logdir, recipe, seed):
-    if recipe.train(seed, logdir=logdir, strict=True) != layerboard.read(logdir).findings:
+    live = recipe.train(seed, logdir=logdir, **runner.OPTIONS)
+    if live != layerboard.read(logdir).findings:
         raise AssertionError(f"{logdir}: the live findings differ from those read back")
     return recipe.fault and asdict(recipe.fault)
 

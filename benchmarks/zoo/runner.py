@@ -13,6 +13,8 @@ from pathlib import Path
 
 import layerboard
 
+# Without a budget, the sampled steps do not depend on the machine.
+OPTIONS = {"strict": True, "budget": None}
 _LABEL = "label.json"
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_NUM_THREADS": "1"}
 

@@ -54,6 +54,14 @@ def warm_up(steps, total=301):
     return lambda at: min(at / steps, (1 + math.cos(math.pi * at / (total - 1))) / 2)
 
 
+def glitch(factor, start, steps):
+    return lambda at: factor if start <= at < start + steps else 1
+
+
+def warm_restarts(period):
+    return lambda at: 1e-3 + (1 + math.cos(math.pi * (at % period) / period)) / 2
+
+
 def slow_group(name, lr):
     def make(model):
         optimizer = using("Adam", 1e-3, leave_out=name)(model)
@@ -103,6 +111,7 @@ TUNING = {
     "pretrained-gpt2": fine_tuning(GPT2),
     "pretrained-pythia": fine_tuning(PYTHIA),
     "gpt2": Language(partial(language_model, "gpt2")),
+    "gpt2-warm-restarts": Language(partial(language_model, "gpt2"), schedule=warm_restarts(90)),
     "mixture": Text(with_mixture),
     "mixtral": Language(mixtral),
     "lightning-mlp": LightningRecipe(mlp, clip=1.0, schedule=warm_up(20)),
@@ -197,6 +206,9 @@ TUNING = {
         optimizer=using("Adam", 0.03),
         fault=Fault("attention-collapse", "*.attn"),
     ),
+    "rate-glitch": Language(
+        partial(language_model, "gpt2"), schedule=glitch(100, 140, 3), fault=Fault("loss-spike")
+    ),
     "large-queries": Text(
         lambda: scaled(Transformer(), 400, "blocks.0.query.weight"),
         fault=Fault("attention-collapse", "blocks.0"),
@@ -214,6 +226,7 @@ TUNING = {
 
 HELD_OUT = {
     "wide-gelu": Recipe(partial(mlp, 64, 256, 128, 10, act=nn.GELU), optimizer=ADAMW),
+    "warm-restarts": Recipe(mlp, optimizer=FAST_ADAM, schedule=warm_restarts(120), steps=601),
     "deep-layer-norm": Recipe(partial(deep, 10, norm=nn.LayerNorm)),
     "deep-plain": Recipe(partial(deep, 6, 64), optimizer=ADAMW),
     "raw-digits": Recipe(mlp, "raw-digits", using("SGD", 0.01, momentum=0.9, nesterov=True)),
@@ -369,6 +382,9 @@ HELD_OUT = {
         partial(language_model, "gpt_neox", intermediate_size=64, attn_implementation="eager"),
         optimizer=using("Adam", 0.03),
         fault=Fault("attention-collapse", "*.attention"),
+    ),
+    "rate-glitch-stock": Text(
+        partial(Transformer, stock=True), schedule=glitch(40, 230, 20), fault=Fault("loss-spike")
     ),
     "large-projections-stock": Text(
         lambda: scaled(Transformer(stock=True), 20, "blocks.0.self_attn.in_proj_weight"),

@@ -19,14 +19,20 @@ def raised(curve, start, stop, by):
     return curve + by * ((start <= STEPS) & (stop > STEPS))
 
 
-def findings(loss, rate=FLAT, norm=FLAT, output=FLAT, inputs=FLAT, gan=False, **options):
+def findings(*curves, **options):
+    return [each for each in all_findings(*curves, **options) if each.rule == "loss-spike"]
+
+
+def all_findings(loss, rate=FLAT, norm=FLAT, output=FLAT, inputs=FLAT, gan=False, **options):
     session, values = logs.started(**options), logs.weights_at(0)
     for step in range(len(loss)):
         if session.is_due(step):
             sample = session.sample(step)
             sample.add("data", (DATA, "inputs"), values * inputs[step % 600])
             sample.add("activations", ("a", 0), values, unit_axis=-1)
-            sample.add("activations", ("b", 0), values * output[step % 600], unit_axis=-1)
+            sample.add(
+                "activations", ("b", 0), np.tile(values, (4, 1)) * output[step % 600], unit_axis=-1
+            )
             sample.facts.has_other_optimizers = gan
             sample.commit()
         session.rates(step, {"all": float(rate[step % 600])})
@@ -35,7 +41,7 @@ def findings(loss, rate=FLAT, norm=FLAT, output=FLAT, inputs=FLAT, gan=False, **
     logs.sample(session, len(loss), final=True).commit()
     session.finish()
     assert layerboard.read(session.logdir).findings == session.findings
-    return [each for each in session.findings if each.rule == "loss-spike"]
+    return session.findings
 
 
 @pytest.mark.parametrize("every", [None, 100])
@@ -50,6 +56,26 @@ def test_one_that_passes_is_info():
     (found,) = findings(raised(CALM, 241, 250, 3.0), raised(FLAT, 240, 243, 99))
     assert (found.severity, found.since_step, found.cleared_step) == ("info", 241, 250)
     assert "recovered by step 250" in found.message
+
+
+@pytest.mark.parametrize("every", [None, 100])
+@pytest.mark.parametrize("recovers_at", [250, 290, 350, 600])
+def test_a_rate_that_leaves_dead_units_is_their_cause(every, recovers_at):
+    loss, rate = raised(CALM, 241, recovers_at, 3.0), raised(FLAT, 240, 243, 99)
+    announced = []
+    output = raised(FLAT, 241, 600, -1)
+    (found,) = all_findings(loss, rate, output=output, every=every, on_finding=announced.append)
+    assert (found.rule, found.severity, found.since_step) == ("loss-spike", "warning", 241)
+    assert found.evidence["consequences"] == ["dead-units"]
+    assert [each.rule for each in announced if each.severity == "warning"] == ["loss-spike"]
+
+
+@pytest.mark.parametrize("dead_from", [0, 310])
+def test_units_that_die_before_or_after_a_spike_are_not_blamed_on_it(dead_from):
+    loss, rate = raised(CALM, 241, 250, 3.0), raised(FLAT, 240, 243, 99)
+    found = all_findings(loss, rate, output=raised(FLAT, dead_from, 600, -1))
+    expected = [("dead-units", "warning"), ("loss-spike", "info")]
+    assert [(each.rule, each.severity) for each in found] == expected
 
 
 def test_a_late_recovery_clears_the_warning():

@@ -59,6 +59,7 @@ BROKEN = {
     "float16-unscaled": 17,
     "bfloat16-small-steps": 65,
     "growing-logits": 201,
+    "rate-glitch": 251,
     "large-queries": 3,
     "biased-router": 33,
     "stuck-router": 33,

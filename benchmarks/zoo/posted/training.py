@@ -87,7 +87,7 @@ def _programs_in(module):
 
 def _train_one(logdir, program, label):
     announced = []
-    score = program({"logdir": logdir, "strict": True, "on_finding": announced.append})
+    score = program(runner.OPTIONS | {"logdir": logdir, "on_finding": announced.append})
     agrees = _agree(announced, layerboard.read(logdir).findings)
     return asdict(replace(label, score=float(score), live_agrees=agrees))
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from layerboard.cli.verdict import CLEAN, NO_STATISTICS, SICK, UNREADABLE, Verdict
 from layerboard.diagnosis.finding import Finding
+from layerboard.diagnosis.text import consequences_of
 from layerboard.reading.hparams import as_text
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
@@ -86,8 +87,8 @@ def _table(findings: Sequence[Finding]) -> Table:
         if each.cleared_step is not None:
             head.append(f"\ncleared at {each.cleared_step:,}", "dim")
         body = _text(each.message)
-        if consequences := each.evidence.get("consequences"):
-            body.append(f"\nIt led to: {', '.join(consequences)}.", "dim")
+        if consequences := consequences_of(each):
+            body.append(f"\n{consequences}", "dim")
         body.append("\n").append_text(_text(each.advice, "green"))
         layer = _text(each.layer, "bold")
         if described := each.label.removeprefix(each.layer).strip():

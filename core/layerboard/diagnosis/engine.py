@@ -50,7 +50,7 @@ class _Streak:
         return int(self.since[self.symptom.layers].min())
 
 
-@dataclass
+@dataclass(eq=False)
 class _Record:
     """A finding, and what is needed to tell when it clears. `check` is None for `non-finite`."""
 
@@ -118,7 +118,7 @@ class Diagnosis:
     def observe(self, model: Model, table: Table) -> list[Finding]:
         """Judge one more sample, and return the findings that are new."""
         self._set_model(table.model or model)
-        known = len(self._records)
+        known = set(self._records)
         signals, self._unjudged_signals = self._unjudged_signals, {}
         for name, values in table.signals.items():
             signals[name] = np.concatenate([signals[name], values]) if name in signals else values
@@ -136,7 +136,7 @@ class Diagnosis:
                     self._judge(Snapshot(self._network, table, signals))
         while self._unreported_errors:
             self._on_error(*self._unreported_errors.pop(0))
-        return self._shown(self._records[known:])
+        return self._shown([each for each in self._records if each not in known])
 
     def _attempt(self, rule: Rule, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """Call a function that runs a rule's code. If it raises, switch the rule off."""
@@ -245,7 +245,10 @@ class Diagnosis:
             trigger = before.trigger if len(going_on) else None
         damaging = [] if check.damages_weights else self._showing(only_damaging=True)
         if causes := [each for each in damaging if self._explains(each.check, check)]:
-            trigger = causes[0], now.step
+            cause = causes[0]
+            # What began after an event was seen to have passed is not its doing.
+            is_over = cause.symptom.passed is not None
+            trigger = (trigger or (cause, cause.counted_at)) if is_over else (cause, now.step)
         return _Streak(check, symptom, samples, since, counted_at, trigger)
 
     def _showing(self, only_damaging: bool = False) -> list[_Streak]:
@@ -267,10 +270,10 @@ class Diagnosis:
 
     def _report_one(self, streak: _Streak, before: list[_Streak], step: int, at_once: bool) -> None:
         check, symptom, layers = streak.check, streak.symptom, streak.symptom.layers
-        for record in self._records if symptom.passed is not None else ():
-            if record.check is check and record.onset == symptom.began:  # reported while it lasted
+        if symptom.passed is not None and (record := self._record_of_event(streak)):
+            if "consequences" not in record.finding.evidence:  # or it stands as long as they do
                 record.finding = _as_passed(record.finding, symptom.passed)
-                return
+            return
         lasted = streak.samples[layers] >= symptom.samples
         lasted &= (step - streak.since[layers] >= symptom.steps) & symptom.proven
         if not (left := self._fold(streak, (lasted | at_once) & self._heeded(streak))).any():
@@ -279,13 +282,14 @@ class Diagnosis:
         for cause in before:
             if not self._explains(cause.check, check):
                 continue
-            if cause.check.is_setup and left.any():  # this is the harm that confirms it
+            awaits_harm = cause.check.is_setup or cause.symptom.began is not None
+            if awaits_harm and left.any():  # this is the harm that confirms it
                 self._attempt(cause.check.rule, self._report_one, cause, [], step, True)
                 left = self._fold(streak, left)
             else:
                 left &= ~self._reach(cause.check, cause.symptom.layers[0])[layers]
         if left.any() and (trigger := self._trigger_of(streak, layers[left])):
-            self._attempt(trigger.check.rule, self._open, trigger, 0, trigger.symptom.layers, step)
+            self._attempt(trigger.check.rule, self._open_trigger, trigger, step)
             left = self._fold(streak, left)
         while left.any():
             root = int(left.argmax())
@@ -311,8 +315,24 @@ class Diagnosis:
             return None
         trigger, step_after = streak.trigger
         has_room = self._count(trigger.check.rule.name) < MOST_PER_RULE
-        began_with_it = trigger.onset < streak.since[layers].min() <= step_after
+        # An event shows in the same step as its damage, and a sample's update in the next.
+        earliest = trigger.onset + (trigger.symptom.began is None)
+        began_with_it = earliest <= streak.since[layers].min() <= step_after
         return trigger if began_with_it and has_room else None
+
+    def _open_trigger(self, trigger: _Streak, step: int) -> None:
+        """An event that seemed to have passed without harm is reported anew, as a warning."""
+        if (passed := self._record_of_event(trigger)) is None:
+            self._open(trigger, 0, trigger.symptom.layers, step)
+        else:
+            self._records.remove(passed)
+            severity = trigger.check.rule.severity
+            finding = replace(passed.finding, severity=severity, step=step, cleared_step=None)
+            self._records.append(_Record(finding, passed.check, passed.onset))
+
+    def _record_of_event(self, streak: _Streak) -> _Record | None:
+        event = streak.check, streak.symptom.began
+        return next((each for each in self._records if (each.check, each.onset) == event), None)
 
     def _fold(self, streak: _Streak, chosen: Array) -> Array:
         """List the chosen layers under the open findings that explain them, and return the rest."""

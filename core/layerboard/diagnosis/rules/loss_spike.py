@@ -36,7 +36,7 @@ _RECENT, _MOST_NAMED = 8, 3
 
 _ADVICE = {
     "rate": "Check the schedule at that step, and that a resume restores the scheduler's state. If "
-    "the rise is meant, make it gradual.",
+    "the rise is meant, make it gradual. If harm remains, go back to an earlier checkpoint.",
     "data": "Look at the batches from that step on, for corrupt or unshuffled examples. If the "
     "data or the loss was meant to change there, ignore this rule.",
     "layers": "Clip the gradient's norm, or lower the learning rate or Adam's beta2. If the loss "
@@ -179,8 +179,10 @@ def loss_spike(now: Snapshot, past: Past, after_rate: bool) -> Symptom | None:
     """The finding waits until it is known whether the spike has done harm."""
     spikes = past.final_state(Spikes, now)
     spike = spikes.open
-    if not (spike and (now.facts.final or spike.last_step - spike.step >= PATIENCE)):
-        spike = spikes.ended
+    is_known = bool(spike and (now.facts.final or spike.last_step - spike.step >= PATIENCE))
+    # Until then a new rate is only suspected, so that any damage in the layers is blamed on it.
+    if not is_known and (spikes.ended or not (spike and spike.has_new_rate)):
+        spike, is_known = spikes.ended, True
     if spike is None or (spike.rate is not None) != after_rate:
         return None
     cause, moved, evidence = _what_moved_first(spike)
@@ -198,7 +200,7 @@ def loss_spike(now: Snapshot, past: Past, after_rate: bool) -> Symptom | None:
     )
     layers = now.network.at(evidence.get("layers", [ROOT])[0])
     passed = None if spike is spikes.open else spike.recovered or spike.last_step
-    return Symptom.of(layers, words, began=spike.step, passed=passed)
+    return Symptom.of(layers, words, began=spike.step, passed=passed, proven=is_known)
 
 
 def _leading(found: list[Jump], step: int) -> Jump | None:
@@ -267,7 +269,13 @@ def _sentence(change: Change, calm: Table, during: Table) -> str:
 
 
 CHECKS = [
-    Check(partial(loss_spike, after_rate=True), priority=95, runs_at_end=True),
+    Check(
+        partial(loss_spike, after_rate=True),
+        priority=92,
+        causes=[Group.UNIT_FAULTS, Group.WEAK_SIGNAL, "attention-collapse", "idle-experts"],
+        damages_weights=True,
+        runs_at_end=True,
+    ),
     Check(
         partial(loss_spike, after_rate=False),
         priority=180,
