@@ -9,6 +9,7 @@ from pathlib import Path
 PARTS = {
     "core": ("core", {}),
     "torch": ("torch_costs", {}),
+    "budget": ("budget", {}),
     "lightning": ("lightning_costs", {}),
     "keras-tensorflow": ("keras_costs", {"KERAS_BACKEND": "tensorflow"}),
     "keras-jax": ("keras_costs", {"KERAS_BACKEND": "jax"}),

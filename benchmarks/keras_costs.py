@@ -105,7 +105,7 @@ def against_the_stock_callback(name):
 
 
 def main():
-    measure.report_adapter(time_steps, 0.02, steps=(61, 41, 61), time_ending=time_ending)
+    measure.report_adapter(time_steps, 0.01, steps=(61, 41, 61), time_ending=time_ending)
     on_tensorflow = keras.backend.backend() == "tensorflow"
     if on_tensorflow:
         for name in measure.MODELS:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from layerboard.session.schedule import Schedule
+from layerboard.session.budget import CHEAP_SECONDS, Budget
+from layerboard.session.options import DEFAULT_BUDGET
+from layerboard.session.schedule import OPENING, Schedule
 
 MODELS = ("cnn", "transformer", "deep")
 RUN_LENGTHS = (1_000, 10_000)
@@ -70,6 +72,14 @@ def idle_cost(time_steps, most=None):
     return max(watched - plain, 0.0)
 
 
+def default_schedule(step, added):
+    """As the budget thins it after the opening, given the times of a step and of a sample."""
+    budget, schedule = Budget(DEFAULT_BUDGET), Schedule(None, 0)
+    budget.step_seconds, budget.sample_seconds, budget.is_cheap = step, added, added < CHEAP_SECONDS
+    schedule.thin(budget.stride(), OPENING[-1] + 1)
+    return schedule
+
+
 def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
 
@@ -91,11 +101,12 @@ def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None, mo
         if time_ending:
             ending = time_ending(model)
             report(f"{model}: the final weights", f"+{ending * 1e3:.1f} ms")
+        schedule = default_schedule(step, added)
         for length in RUN_LENGTHS:
-            samples = sum(Schedule(None, 0).next_due(each) == each for each in range(length))
+            samples = sum(schedule.next_due(each) == each for each in range(length))
             share = (samples * added + ending + length * idle) / (length * step)
             target = (f"< {limit:.0%}", share < limit) if model != "deep" else ()
-            report(f"{model}: {length:,} steps at the default schedule", f"+{share:.2%}", *target)
+            report(f"{model}: {length:,} steps, {samples} samples", f"+{share:.2%}", *target)
     return costs
 
 

@@ -26,17 +26,20 @@ def spiky(*starts):
 class Run:
     """A loop on a clock of its own. On a `lag`, each loss arrives so many steps late."""
 
-    def __init__(self, monkeypatch, step_seconds=0.01, sample_seconds=0.001, **options):
+    def __init__(self, monkeypatch, step_seconds=0.01, sample_seconds=0.001, load=1, **options):
         self.now, self.spent, self.sampled, self.step = 0.0, 0.0, [], 0
         self.step_seconds, self.sample_seconds = step_seconds, sample_seconds
-        monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        clock = SimpleNamespace(perf_counter=lambda: self.now, process_time=lambda: self.now / load)
+        monkeypatch.setattr(budget, "time", clock)
         self.session = logs.started(**options)
 
     def train(self, steps, loss=calm, rate=lambda step: 0.1, pause=lambda step: 0, lag=None):
         session = self.session
         for step in range(self.step, self.step + steps):
-            self.step, self.now = step, self.now + self.step_seconds + pause(step)
-            if session.is_due(step):
+            self.step = step
+            is_due = session.is_due(step)
+            self.now += self.step_seconds + pause(step)
+            if is_due:
                 self.now += self.sample_seconds
                 self.spent += self.sample_seconds
                 self.sampled.append(step)
@@ -66,6 +69,9 @@ class TestBursts:
 
     def test_a_spike_in_the_loss(self, run):
         assert run().train(400, spiky(220)).extra == [223, 224, 225, 227, 239, 287]
+
+    def test_a_spike_does_not_hide_the_next(self, run):
+        assert run().train(700, spiky(220, 520)).extra[6:] == [523, 524, 525, 527, 539, 587]
 
     @pytest.mark.parametrize("lag", [0, 1, 2])
     def test_a_loss_on_a_device_gives_the_same_steps(self, run, lag):
@@ -157,6 +163,16 @@ class TestBudget:
 
     def test_compilation_does_not_count(self, run):
         assert run().train(1_001, pause=lambda step: 60 * (step < 2)).sampled == USUAL[:18]
+
+    def test_nor_does_a_slow_start(self, run):
+        assert run().train(1_001, pause=lambda step: 0.5 * (step < 10)).sampled == USUAL[:18]
+
+    def test_a_busy_machine_thins_no_small_run(self, run):
+        assert run(sample_seconds=0.05, load=8).train(1_001).sampled == USUAL[:18]
+
+    def test_waiting_for_a_device_counts_in_a_large_one(self, run, monkeypatch):
+        monkeypatch.setattr(budget, "_FEW_VALUES", 100)
+        assert run(sample_seconds=0.05, load=8).train(1_001).sampled == [*OPENING, 1_000]
 
     def test_nor_does_a_validation_before_each_sample(self, run):
         done = run().train(1_001, pause=lambda step: 5 * (step % 100 == 0))

@@ -1,17 +1,33 @@
 """What a sample costs, and how many the run can afford."""
 
+import math
 import time
 from collections import deque
 from itertools import count
 from statistics import median_low
+from typing import NamedTuple
 
 from layerboard.session.schedule import DENSE_EVERY, OPENING
 
 # A run with cheaper samples is never thinned, so that its steps do not depend on the clock.
 CHEAP_SECONDS = 0.03
+# No device needs that long for so few values, so time off the processor is a busy machine's.
+_FEW_VALUES = 4_000_000
 # The budget's shares: for the regular samples, for extra ones, and for a cost in every step.
 _REGULAR, _EXTRA, _EVERY_STEP = 0.65, 0.15, 0.2
 _SHORT, _LONG = 4, 16
+
+
+class _Gap(NamedTuple):
+    """Some steps, of which the last is sampled."""
+
+    steps: int
+    seconds: float
+    processor_seconds: float = math.inf
+
+    def sample_cost(self, longer: "_Gap") -> float:
+        added = self.seconds * longer.steps - longer.seconds * self.steps
+        return added / (longer.steps - self.steps)
 
 
 class Budget:
@@ -19,7 +35,8 @@ class Budget:
 
     A sample ends by waiting for the device, so the time between two is that of their steps and of
     one sample, however far the host runs ahead. The opening has short gaps and long ones, which
-    separates the two. A gap with a compilation in it is an outlier, and is passed over.
+    separates the two. Compilation and warm-up slow the short ones, so the cost is also held to the
+    time of a later sampled step, which is too long only by what the device had queued.
     """
 
     def __init__(self, share: float) -> None:
@@ -27,10 +44,14 @@ class Budget:
         # Both are 0 until they are known.
         self.sample_seconds = self.step_seconds = 0.0
         self.is_cheap = True
-        # Gaps, each with its steps and its seconds.
-        self._short: deque[tuple[int, float]] = deque(maxlen=8)
-        self._long: deque[tuple[int, float]] = deque(maxlen=2)
-        self._last: tuple[int, float] | None = None
+        # How many values the latest sample has measured.
+        self.values = 0
+        self._short: deque[_Gap] = deque(maxlen=8)
+        self._long: deque[_Gap] = deque(maxlen=2)
+        self._sampled_steps: deque[_Gap] = deque(maxlen=3)
+        # The step, the time and the processor's time at the end of the latest sample.
+        self._last: tuple[int, float, float] | None = None
+        self._began_at: float | None = None
         self._steps = self._extra_samples = 0
 
     def pause(self) -> None:
@@ -40,33 +61,49 @@ class Budget:
     def forget(self) -> None:
         """The training has changed, and so may its costs."""
         self.pause()
-        self._short.clear()
-        self._long.clear()
+        for gaps in (self._short, self._long, self._sampled_steps):
+            gaps.clear()
 
     def add_cost(self, seconds: float) -> None:
         """For a sample that has been timed by itself."""
-        self._short.append((0, seconds))
+        self._short.append(_Gap(0, seconds))
+
+    def begin_sample(self) -> None:
+        if self._began_at is None:
+            self._began_at = time.perf_counter()
 
     def end_sample(self, step: int) -> bool:
         """Returns whether the costs have been worked out anew."""
-        last, self._last = self._last, (step, time.perf_counter())
-        steps, seconds = (step - last[0], self._last[1] - last[1]) if last else (0, 0.0)
-        self._steps += steps
-        if 0 < steps <= _SHORT:
-            self._short.append((steps, seconds))
-        elif steps >= _LONG:
-            self._long.append((steps, seconds))
-        if steps < _LONG or len(self._short) < 2 or len(self._long) < 2:
+        now, began_at, self._began_at = time.perf_counter(), self._began_at, None
+        last, self._last = self._last, (step, now, time.process_time())
+        if last is None:
             return False
+        gap = _Gap(step - last[0], now - last[1], self._last[2] - last[2])
+        self._steps += gap.steps
+        if 0 < gap.steps <= _SHORT:
+            self._short.append(gap)
+        if gap.steps < _LONG:
+            return False
+        self._long.append(gap)
+        if began_at is not None:
+            self._sampled_steps.append(_Gap(1, now - began_at))
+        if is_known := len(self._short) >= 2 and len(self._long) >= 2:
+            self._work_out_costs()
+        return is_known
+
+    def _work_out_costs(self) -> None:
         # The quicker gap is the less likely to have a validation in it.
-        steps, seconds = min(self._long, key=lambda gap: gap[1] / gap[0])
-        costs = [(own * steps - seconds * few) / (steps - few) for few, own in self._short]
-        # A busy machine can make any gap longer, but none shorter.
-        self.is_cheap = min(median_low(costs), *(own for _, own in self._short)) < CHEAP_SECONDS
-        self.sample_seconds = max(median_low(costs), 0.0)
+        long = min(self._long, key=lambda gap: gap.seconds / gap.steps)
+        early = median_low(each.sample_cost(long) for each in self._short)
+        cost = min([early, *(each.sample_cost(long) for each in self._sampled_steps)])
+        self.sample_seconds = max(cost, 0.0)
         # Less than a tenth of a gap cannot be told from noise. The next gap will be longer.
-        self.step_seconds = max(seconds - self.sample_seconds, seconds / 10) / steps
-        return True
+        self.step_seconds = max(long.seconds - self.sample_seconds, long.seconds / 10) / long.steps
+        slowdown = 1.0
+        if self.values < _FEW_VALUES:
+            slowdown = max(1.0, *(g.seconds / max(g.processor_seconds, 1e-3) for g in self._long))
+        least = min(cost, *(each.seconds for each in self._short))
+        self.is_cheap = least < CHEAP_SECONDS * slowdown
 
     def stride(self) -> int:
         """The least of 100, 200, 500, 1,000, 2,000 … that can be afforded."""

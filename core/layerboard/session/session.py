@@ -240,6 +240,8 @@ class Session:
                 self.request_sample(step)
         if self.next_due(step) == step:
             self._shared_steps.add(step)
+            if self._planner:
+                self._planner.budget.begin_sample()
             return True
         return self._recording.search.is_on and self.ranks.can_sample_alone()
 
@@ -439,8 +441,10 @@ class Session:
                 table, measured, sample.is_scheduled, self._model, self._graph
             )
             self._has_new_sample = planner is not None
-            if planner and self._recording.findings.wants_follow_up(sample.step):
-                planner.follow_up(sample.step)
+            if planner:
+                planner.budget.values = int(table.rows["count"].sum())
+                if self._recording.findings.wants_follow_up(sample.step):
+                    planner.follow_up(sample.step)
 
 
 def _errors() -> set[int]:
