@@ -164,7 +164,7 @@ TUNING = {
     "adam-0.3": Recipe(mlp, optimizer=using("Adam", 0.3), fault=Fault("updates-too-large")),
     "adam-0.1": Recipe(mlp, optimizer=using("Adam", 0.1), fault=Fault("updates-too-large")),
     "rate-leaps": Recipe(
-        mlp, schedule=lambda step: 1 if step < 150 else 1000, fault=Fault("updates-too-large")
+        mlp, schedule=lambda step: 1 if step < 150 else 1000, fault=Fault("loss-spike")
     ),
     "sgd-20": Recipe(mlp, optimizer=using("SGD", 20), fault=Fault("updates-too-large")),
     "transformer-adam-0.5": Text(

@@ -91,6 +91,7 @@ def test_one_idle_expert_is_no_finding_but_a_detached_layer_still_is():
 
 def test_experts_that_take_turns_by_task_are_not_idle():
     model = nn.ModuleDict({"experts": nn.ModuleList(seeded(mlp, 64, 10) for _ in range(3))})
+    model.router = nn.Identity()
     model.forward = lambda x, task: model.experts[task](x)
 
     def loss_of(model, step):

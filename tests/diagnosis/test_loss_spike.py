@@ -82,6 +82,7 @@ def test_a_late_recovery_clears_the_warning():
     (found,) = findings(raised(CALM, 241, 350, 3.0))
     assert (found.severity, found.step) == ("info", 308)
     assert 350 <= found.cleared_step < 358
+    assert "had recovered" in found.message
 
 
 def test_a_layer_is_compared_with_its_last_calm_sample():
@@ -93,6 +94,30 @@ def test_a_layer_is_compared_with_its_last_calm_sample():
     assert (found.layer, found.evidence["moved_first"]) == ("b", "layers")
     assert "norm rose first, from 1 to 10 at step 237" in found.message
     assert "at step 200 and" in found.message
+
+
+@pytest.mark.parametrize(
+    ("by", "stop", "severity"), [(0.8, 260, "info"), (0.8, 600, "info"), (3.3, 600, "warning")]
+)
+def test_a_language_model_far_below_its_first_loss(by, stop, severity):
+    loss = 2.2 + 8.6 * np.exp(-STEPS / 15) + 0.02 * NOISE
+    loss = np.concatenate([loss, raised(2.2 + 0.02 * NOISE, 241, stop, by)])
+    assert [(each.since_step, each.severity) for each in findings(loss)] == [(841, severity)]
+
+
+@pytest.mark.parametrize("rates", [[0] * 10 + [100], 2.0 ** np.arange(-4, 7), 1.4 ** np.arange(11)])
+def test_a_rate_that_rises_from_zero_or_over_some_steps(rates):
+    rate = FLAT.copy()
+    rate[230:241] = rates
+    (found,) = findings(raised(CALM, 241, 600, 0.5), rate)
+    assert (found.severity, found.evidence["moved_first"]) == ("warning", "rate")
+
+
+def test_tasks_that_take_turns_warn_at_most_once():
+    steps, announced = np.arange(1280), []
+    loss = np.where(steps // 100 % 2, 0.5, 2.3) + 0.02 * np.resize(NOISE, 1280)
+    assert {each.severity for each in findings(loss, on_finding=announced.append)} == {"info"}
+    assert sum(each.severity == "warning" for each in announced) == 1
 
 
 def test_inputs_that_change():

@@ -46,7 +46,6 @@ BROKEN = {
     "large-sigmoid": 17,
     "adam-0.3": 101,
     "sgd-20": 65,
-    "rate-leaps": 201,
     "adam-1e-7": 65,
     "slow-group": 65,
     "clipped-to-nothing": 65,
@@ -90,6 +89,12 @@ def test_one_fault_is_one_finding_and_one_warning(name, steps):
     json.dumps(asdict(finding), allow_nan=False)
     (warning,) = outcome.warnings
     assert f"{fault.rule} in {finding.label} at step {finding.step}" in warning
+
+
+def test_a_rate_that_stays_too_high_is_named_at_once_and_its_spike_later():
+    found = outcome_of("rate-leaps", 221).findings
+    assert [each.rule for each in found] == ["loss-spike", "updates-too-large"]
+    assert found[1].step < 160
 
 
 def test_scoring_is_strict():

@@ -270,9 +270,8 @@ class Diagnosis:
 
     def _report_one(self, streak: _Streak, before: list[_Streak], step: int, at_once: bool) -> None:
         check, symptom, layers = streak.check, streak.symptom, streak.symptom.layers
-        if symptom.passed is not None and (record := self._record_of_event(streak)):
-            if "consequences" not in record.finding.evidence:  # or it stands as long as they do
-                record.finding = _as_passed(record.finding, symptom.passed)
+        if record := self._record_of_event(streak):
+            record.finding = _with_outcome(record.finding, symptom)
             return
         lasted = streak.samples[layers] >= symptom.samples
         lasted &= (step - streak.since[layers] >= symptom.steps) & symptom.proven
@@ -436,6 +435,15 @@ def diagnose(
     for table in tables:
         diagnosis.observe(model, table)
     return diagnosis.findings
+
+
+def _with_outcome(finding: Finding, event: Symptom) -> Finding:
+    """One that has passed still stands for as long as its consequences do."""
+    if event.passed is None:
+        return finding
+    message, _, evidence = event.explain(0)
+    finding = replace(finding, message=message, evidence=finding.evidence | evidence)
+    return finding if "consequences" in finding.evidence else _as_passed(finding, event.passed)
 
 
 def _as_passed(finding: Finding, step: int | None) -> Finding:

@@ -9,8 +9,8 @@ LOSS, NORM, RATE = "loss", "gradient_norm", "learning_rate"
 RATE_JUMP = 3.0
 # A jump is this many times the largest recent rise.
 TIMES_THE_NOISE = 2.5
-# It is also at least these shares of the curve's first level, and of its present one.
-_LEAST_RISE = {LOSS: (0.1, 0.1), NORM: (0.5, 2.0)}
+# A shorter one is a hard batch, and a longer one than the second number is a new level.
+FEWEST_STEPS, PATIENCE = 3, 60
 _BLOCK, _FEWEST_BLOCKS = 8, 3
 # A rise is half forgotten after 400 steps.
 _FADING = 0.5 ** (_BLOCK / 400)
@@ -20,6 +20,15 @@ def is_rate_jump(before: float, after: float) -> bool:
     return after > RATE_JUMP * before > 0
 
 
+def least_rise(signal: str, first: float, now: float) -> float:
+    """What is too little for a jump, however smooth a curve is."""
+    first, now = abs(first), abs(now)
+    if signal == NORM:
+        return max(0.5 * first, 2 * now)
+    # A language model starts at 11 and ends near 2, where a quarter is much.
+    return max(0.1 * now, 0.01 * first, min(0.1 * first, 0.25))
+
+
 class Level:
     """Where a curve lay 8 to 16 steps ago, so that a rise over several steps cannot raise it."""
 
@@ -27,9 +36,23 @@ class Level:
         self.first = self.mean = math.nan
         # A value above this is a jump.
         self.limit = math.inf
-        self._least_rise = _LEAST_RISE[signal]
+        self._signal = signal
         self._noise, self._blocks = 0.0, 0
         self._values: list[float] = []
+        self._high: list[float] = []
+
+    def follow(self, value: float) -> bool:
+        """Add a value unless it is part of a spike, and return whether it is above the limit."""
+        if self.limit < value < math.inf and len(self._high) < PATIENCE:
+            self._high.append(value)
+            return True
+        if self._high:
+            is_spike = FEWEST_STEPS <= len(self._high) < PATIENCE
+            for each in () if is_spike else self._high:
+                self.add(each)
+            self._high.clear()
+        self.add(value)
+        return False
 
     def add(self, value: float) -> None:
         if value - value == 0:  # it is finite
@@ -46,6 +69,5 @@ class Level:
         self._noise = max(rise, _FADING * self._noise)
         self.mean, self._blocks = mean, self._blocks + 1
         if self._blocks >= _FEWEST_BLOCKS:
-            of_first, of_now = self._least_rise
-            least = max(of_first * abs(self.first), of_now * abs(mean))
+            least = least_rise(self._signal, self.first, mean)
             self.limit = mean + max(TIMES_THE_NOISE * self._noise, least)

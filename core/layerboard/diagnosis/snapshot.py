@@ -178,6 +178,8 @@ class Past(State):
     def __init__(self, first: Snapshot) -> None:
         super().__init__(first.network)
         self.first = self.previous = self.latest = first
+        # The latest one before the present that was no follow-up, and no part of a burst.
+        self.previous_regular = first
         self.loss = LossCurve()
         # The rules whose warnings have cleared, and may have left damage.
         self.cleared: list[str] = []
@@ -191,6 +193,8 @@ class Past(State):
 
     def add(self, now: Snapshot) -> None:
         self.previous, self.latest = self.latest, now
+        if not self.previous.facts.follow_up:
+            self.previous_regular = self.previous
         self.loss = self.loss.extended(now.signal("loss"))
         ratio = now.updates.norm / now.weights.norm
         np.fmax(self.best_gradient_norm, now.gradients.norm, out=self.best_gradient_norm)
@@ -199,6 +203,7 @@ class Past(State):
     def move_to(self, old: Network, new: Network) -> None:
         super().move_to(old, new)
         self.first, self.latest = Snapshot(new, self.first.table), Snapshot(new, self.latest.table)
+        self.previous_regular = Snapshot(new, self.previous_regular.table)
 
     @property
     def is_from_start(self) -> bool:

@@ -97,10 +97,8 @@ class Curves:
 
     def signal(self, name: str, step: int, value: float) -> None:
         self.signals.add(name, step, value)
-        if (level := self._levels.get(name)) is not None:
-            if level.limit < value < math.inf:
-                self.on_jump(name, step)
-            level.add(value)
+        if (level := self._levels.get(name)) is not None and level.follow(value):
+            self.on_jump(name, step)
 
     def add_to(self, table: Table) -> None:
         """Give a table the signals since the last one."""

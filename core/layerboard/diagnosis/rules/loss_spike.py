@@ -7,25 +7,22 @@ Example: a scheduler's bug sets a rate that is 100 times too high for three step
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from layerboard.diagnosis import jumps
+from layerboard.diagnosis.jumps import FEWEST_STEPS, PATIENCE
 from layerboard.diagnosis.network import Network
 from layerboard.diagnosis.rule import Check, Explanation, Group, Rule, Symptom, figure
 from layerboard.diagnosis.snapshot import Past, Snapshot, State
 from layerboard.model.layers import ROOT
 from layerboard.model.tables import Table
 
-# A loss that is still high after so many steps has not recovered.
-PATIENCE = 60
-# A shorter spike is one hard batch, unless it is so many times worse than the untrained model.
-FEWEST_STEPS, TIMES_UNTRAINED = 3, 2.0
-# A longer one must rise by this share of that model's loss.
-LEAST_OF_UNTRAINED = 0.1
+# One hard batch counts only if it is so many times worse than the untrained model.
+TIMES_UNTRAINED = 2.0
 # A jump in the rate or the norm counts as the cause of a spike within so many steps.
 LEAD = 16
 # A tensor has moved if its root mean square has changed by this factor.
@@ -64,10 +61,13 @@ class Spike:
     norm: Jump | None
     # The last sample before anything moved, and the first one in the spike.
     calm: Table | None
+    # A loss that is still high after so many steps has not recovered.
+    patience: int
     during: Table | None = None
     peak: float = -math.inf
     high_steps: int = 0
     last_step: int = 0
+    ends_at: int = 0
     recovered: int | None = None
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
 
@@ -84,11 +84,17 @@ class Spike:
 
     @property
     def has_lost_progress(self) -> bool:
-        return fmean(self.recent) > max(self.limit, (self.level + self.untrained) / 2)
+        return fmean(self.recent) > max(self.limit, self.level + (self.untrained - self.level) / 3)
+
+    @property
+    def has_lasted(self) -> bool:
+        return self.last_step - self.step >= self.patience
 
     def is_harmful(self, now: Snapshot) -> bool:
         """The losses of networks that take turns, as in a GAN, need not come back."""
         if self.recovered is not None or len(self.recent) < _RECENT:
+            return False
+        if self.patience > PATIENCE and not self.has_lasted:
             return False
         return self.has_new_rate or (self.has_lost_progress and not now.facts.has_other_optimizers)
 
@@ -99,11 +105,34 @@ class Spike:
         if not 0 <= self.level <= 1.1 * self.untrained or (self.rate and not self.is_harmful(now)):
             return False
         is_long = self.high_steps >= FEWEST_STEPS and not now.facts.has_other_optimizers
-        is_high = self.peak - self.level > LEAST_OF_UNTRAINED * self.untrained
+        is_high = self.peak - self.level > jumps.least_rise(jumps.LOSS, self.untrained, self.level)
         return (is_long and is_high) or self.peak > TIMES_UNTRAINED * self.untrained
 
     def is_alarming(self, now: Snapshot) -> bool:
         return self.is_harmful(now) and self.is_notable(now)
+
+
+class _Rate:
+    """One group's rate, which may jump at once or over a few steps."""
+
+    def __init__(self) -> None:
+        self._latest = self._highest = 0.0
+        # For each recent change: its step, the rate before it, and the highest until then.
+        self._changes: deque[tuple[int, float, float]] = deque()
+
+    def add(self, step: int, rate: float) -> Jump | None:
+        changes = self._changes
+        if self._latest:
+            changes.append((step, self._latest, self._highest))
+        while changes and changes[0][0] <= step - LEAD:
+            changes.popleft()
+        is_rising = rate > self._latest
+        self._latest, self._highest = rate or self._latest, max(rate, self._highest)
+        if is_rising and changes:
+            _, before, highest = min(changes, key=lambda change: change[1])
+            if jumps.is_rate_jump(before, rate):
+                return Jump(step, before, rate, rate < 1.5 * highest)
+        return None
 
 
 class Spikes(State):
@@ -112,12 +141,15 @@ class Spikes(State):
         self.open: Spike | None = None
         self.ended: Spike | None = None
         self._loss, self._norm = jumps.Level(jumps.LOSS), jumps.Level(jumps.NORM)
-        # By signal: a rate's latest value, and the highest that it has had.
-        self._rates: dict[str, tuple[float, float]] = {}
+        self._rates: defaultdict[str, _Rate] = defaultdict(_Rate)
         self._rate_jumps: list[Jump] = []
         self._norm_jumps: list[Jump] = []
         self._tables: deque[Table] = deque(maxlen=6)
         self._harmless = 0
+        # A loss that has come back late before, as when tasks take turns, is given that time again.
+        self._patience = PATIENCE
+        # The highest level at which the curve has begun, or begun anew.
+        self._untrained = -math.inf
 
     def add(self, now: Snapshot) -> None:
         self.ended = None
@@ -140,12 +172,8 @@ class Spikes(State):
 
     def _add_rates(self, now: Snapshot) -> None:
         for name in (each for each in now.signal_names if each.startswith(jumps.RATE)):
-            before, highest = self._rates.get(name, (0.0, 0.0))
-            for step, rate in now.signal(name).tolist():
-                if jumps.is_rate_jump(before, rate):
-                    self._rate_jumps.append(Jump(step, before, rate, rate < 1.5 * highest))
-                before, highest = rate, max(highest, before)
-            self._rates[name] = before, max(highest, before)
+            found = (self._rates[name].add(*each) for each in now.signal(name).tolist())
+            self._rate_jumps += filter(None, found)
 
     def _add_loss(self, step: int, loss: float, now: Snapshot) -> None:
         level = self._loss
@@ -154,18 +182,23 @@ class Spikes(State):
             onset = min(each.step if each else step for each in (rate, norm))
             calm = next((each for each in reversed(self._tables) if each.step < onset), None)
             guesses = [each.constant_guess or 0 for each in now.facts.losses]
-            untrained = max(level.first, guesses[0]) if len(guesses) == 1 else level.first
-            self.open = Spike(step, untrained, level.mean, level.limit, rate, norm, calm)
+            self._untrained = max(self._untrained, level.first)
+            untrained = max(self._untrained, guesses[0]) if len(guesses) == 1 else self._untrained
+            patience = PATIENCE if rate and not rate.is_restart else self._patience
+            self.open = Spike(step, untrained, level.mean, level.limit, rate, norm, calm, patience)
         if (spike := self.open) is None:
             level.add(loss)
             return
         spike.add(step, loss)
-        is_over = step - spike.step >= PATIENCE and not spike.is_alarming(now)
-        if is_over or spike.recovered is not None:
+        if spike.has_lasted and spike.is_alarming(now):
+            spike.ends_at = step + _RECENT  # in which a loss on its way back shows as recovered
+        if spike.recovered is not None or (spike.has_lasted and step >= spike.ends_at):
             self._end(spike, now)
 
     def _end(self, spike: Spike, now: Snapshot) -> None:
         self.open = None
+        if (steps := spike.last_step - spike.step) > spike.patience:
+            self._patience = 2 * steps
         if spike.recovered is None:  # the curve has a new level
             self._loss = jumps.Level(jumps.LOSS)
         elif not spike.is_notable(now):
@@ -179,7 +212,7 @@ def loss_spike(now: Snapshot, past: Past, after_rate: bool) -> Symptom | None:
     """The finding waits until it is known whether the spike has done harm."""
     spikes = past.final_state(Spikes, now)
     spike = spikes.open
-    is_known = bool(spike and (now.facts.final or spike.last_step - spike.step >= PATIENCE))
+    is_known = bool(spike and (now.facts.final or spike.has_lasted))
     # Until then a new rate is only suspected, so that any damage in the layers is blamed on it.
     if not is_known and (spikes.ended or not (spike and spike.has_new_rate)):
         spike, is_known = spikes.ended, True
@@ -204,7 +237,8 @@ def loss_spike(now: Snapshot, past: Past, after_rate: bool) -> Symptom | None:
 
 
 def _leading(found: list[Jump], step: int) -> Jump | None:
-    return min((each for each in found if step - LEAD <= each.step < step), default=None)
+    leading = (each for each in found if step - LEAD <= each.step < step)
+    return min(leading, key=lambda each: (each.is_restart, each.step), default=None)
 
 
 def _what_moved_first(spike: Spike) -> tuple[str, str, dict[str, Any]]:

@@ -59,12 +59,12 @@ def updates_too_large(now: Snapshot, past: Past) -> Symptom | None:
 
 
 def weights_jumped(now: Snapshot, past: Past) -> Symptom | None:
-    """A matrix is `INFLATED` times what it was at the previous sample, and grew fast.
+    """A matrix is `INFLATED` times what it was at the previous regular sample, and grew fast.
 
     This finds large steps that fell between two samples. Fast means by a tenth of `LARGE_UPDATE`
     at every step between them, which ordinary learning does not do.
     """
-    parameters, before = now.network.parameters, past.previous
+    parameters, before = now.network.parameters, past.previous_regular
     growth = now.cached(_matrix_size) / before.cached(_matrix_size)
     limit = max(INFLATED, np.float64(1 + LARGE_UPDATE / 10) ** (now.step - before.step))
     jumped = growth >= limit

@@ -120,6 +120,10 @@ class Routing:
         chosen = next((each for each in found if each is not None), None)
         if chosen is None and not self.mixture.is_named:
             return None
+        # With no router, a batch that goes to one expert was sent there by the caller, as by task.
+        is_by_task = sum(map(bool, self._rows)) == 1 and not _has_router(self.mixture.layer)
+        if chosen is None and is_by_task:
+            return None
         # If all experts get as many rows, they work on every token or on padding.
         if len(set(self._rows)) > 1 or (chosen is None and any(self._rows)):
             return self._rows
