@@ -106,7 +106,7 @@ def test_tensors_share_their_launches(sizes, blocks, monkeypatch):
     with Launches() as launches:
         readings = [meter.measure(each) for each in tensors]
         meter.collect()
-    assert len(launches.seen) <= len(tensors) + 220 * blocks
+    assert len(launches.seen) <= len(tensors) + 190 * blocks
     assert [each["norm"] for each in readings] == list(np.sqrt(sizes))
 
 

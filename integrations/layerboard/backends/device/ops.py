@@ -71,6 +71,13 @@ class Ops(Protocol):
     def units(self, tensor: Tensor, axis: int) -> Sequence[Tensor]:
         """The largest value of each unit, then the mean of each."""
 
+    # Value by value. Where nothing is compiled, each of these saves passes over the block.
+
+    def finite_or(self, block: Tensor, value: float) -> Tensor:
+        """The block with `value` in place of each NaN and infinity."""
+
+    def multiply_add(self, block: Tensor, factor: Tensor, term: Tensor | float) -> Tensor: ...
+
     # Along the rows of a block, keeping two dimensions
 
     def least(self, block: Tensor) -> Tensor: ...

@@ -56,12 +56,12 @@ class Bulk(NamedTuple):
 
 
 class Ruler(NamedTuple):
-    """The body, and the bucket of a value in it: `(value * scale - start) * per_unit + 1`."""
+    """The body, and the bucket of a value in it: `(value * scale + offset) * per_unit + 1`."""
 
     low: Tensor
     high: Tensor
     scale: Tensor
-    start: Tensor
+    offset: Tensor
     per_unit: Tensor
 
 
@@ -74,16 +74,12 @@ def survey(ops: Ops, block: Tensor, positions: Tensor, given: Tensor) -> tuple[F
     """The next six stages at once, where every row is a whole tensor."""
     frame = find_frame(ops, *find_extremes(ops, block), ops.take(block, abs(positions)), positions)
     sums = find_sums(ops, block, frame)
-    return (
-        frame,
-        sums,
-        find_body(ops, frame, sums, find_bulk(ops, block, find_limit(ops, sums)), given),
-    )
+    bulk = find_bulk(ops, block, find_limit(ops, sums))
+    return frame, sums, find_body(ops, frame, sums, bulk, given)
 
 
 def find_extremes(ops: Ops, block: Tensor) -> tuple[Tensor, Tensor]:
-    finite, where = abs(block) < math.inf, ops.xp.where
-    return ops.least(where(finite, block, math.inf)), ops.most(where(finite, block, -math.inf))
+    return ops.least(ops.finite_or(block, math.inf)), ops.most(ops.finite_or(block, -math.inf))
 
 
 def find_frame(ops: Ops, least: Tensor, most: Tensor, probe: Tensor, positions: Tensor) -> Frame:
@@ -92,22 +88,20 @@ def find_frame(ops: Ops, least: Tensor, most: Tensor, probe: Tensor, positions: 
     count = ops.total(telling, probe.dtype)
     ordered, trimmed = ops.sort(xp.where(telling, probe, math.inf)), (count + RARE - 1) // RARE
     enough = count >= FEWEST_PROBED
-    core = [
-        xp.where(enough, ops.take(ordered, xp.where(enough, rank, 0.0)), 0.0)
-        for rank in (trimmed, count - 1 - trimmed)
-    ]
+    ranks = xp.where(enough, ops.join([trimmed, count - 1 - trimmed]), 0.0)
+    core = xp.where(enough, ops.take(ordered, ranks), 0.0)
+    first, last = core[:, :1], core[:, 1:]
     scale = _scale_for(ops, least, most)
-    shift = xp.minimum(xp.maximum(core[0] / 2 + core[1] / 2, least), most) * scale
+    shift = xp.minimum(xp.maximum(first / 2 + last / 2, least), most) * scale
     radius = xp.maximum(most * scale - shift, shift - least * scale)
-    return Frame(least, most, core[0], core[1], scale, shift, xp.where(radius > 0, radius, 1.0))
+    return Frame(least, most, first, last, scale, shift, xp.where(radius > 0, radius, 1.0))
 
 
 def find_sums(ops: Ops, block: Tensor, frame: Frame) -> Sums:
-    xp, magnitude = ops.xp, abs(block)
-    finite, zero = magnitude < math.inf, block == 0
-    logs = ops.total(xp.log(xp.where(finite & ~zero, magnitude, 1.0)), block.dtype)
-    offsets = xp.where(finite, (block * frame.scale - frame.shift) / frame.radius, 0.0)
-    terms = finite, zero, magnitude == math.inf, offsets, offsets * offsets
+    magnitude = abs(block)
+    logs = ops.total(ops.finite_or(ops.xp.log(magnitude), 0.0), block.dtype)
+    offsets = ops.finite_or(ops.multiply_add(block, frame.scale, -frame.shift) / frame.radius, 0.0)
+    terms = magnitude < math.inf, block == 0, magnitude == math.inf, offsets, offsets * offsets
     counted, zeros, inf, total, squares = (ops.total(each, block.dtype) for each in terms)
     return Sums(counted, zeros, inf, total, squares, logs)
 
@@ -146,8 +140,8 @@ def common_body(ops: Ops, bodies: Sequence[Ruler]) -> Ruler:
 
 
 def find_result(ops: Ops, block: Tensor, frame: Frame, sums: Sums, body: Ruler) -> Packed:
-    position = (block * body.scale - body.start) * body.per_unit + 1
-    position = ops.xp.clip(position, 0.0, BUCKETS - 1.0)
+    position = ops.multiply_add(block, body.scale, body.offset)
+    position = ops.xp.clip(ops.multiply_add(position, body.per_unit, 1.0), 0.0, BUCKETS - 1.0)
     buckets = ops.tally(ops.xp.where(abs(block) < math.inf, position, float(BUCKETS)), BUCKETS)
     return ops.pack([ops.join([*frame, body.low, body.high, *sums, buckets])])
 
@@ -181,8 +175,8 @@ def _scaled_moments(xp: Tensor, frame: Frame, sums: Sums) -> tuple[Tensor, Tenso
 
 def _ruler(ops: Ops, low: Tensor, high: Tensor) -> Ruler:
     scale = _scale_for(ops, low, high)
-    width = high * scale - (start := low * scale)
-    return Ruler(low, high, scale, start, ops.xp.where(width > 0, BODY_BUCKETS / width, 1.0))
+    width = ops.multiply_add(high, scale, offset := -low * scale)
+    return Ruler(low, high, scale, offset, ops.xp.where(width > 0, BODY_BUCKETS / width, 1.0))
 
 
 def _scale_for(ops: Ops, low: Tensor, high: Tensor) -> Tensor:

@@ -137,6 +137,12 @@ class JaxOps:
         others = [each for each in range(tensor.ndim) if each != axis]
         return [_widen(tensor).max(others), _widen(tensor).mean(others)]
 
+    def finite_or(self, block: Tensor, value: float) -> Tensor:
+        return jnp.where(jnp.isfinite(block), block, value)
+
+    def multiply_add(self, block: Tensor, factor: Tensor, term: Tensor | float) -> Tensor:
+        return block * factor + term
+
     def least(self, block: Tensor) -> Tensor:
         return block.min(1, keepdims=True)
 

@@ -118,6 +118,12 @@ class TensorFlowOps:
             reduce(tf.add, totals) / (math.prod(shape) / shape[axis]),
         ]
 
+    def finite_or(self, block: Tensor, value: float) -> Tensor:
+        return _where(tf.math.is_finite(block), block, value)
+
+    def multiply_add(self, block: Tensor, factor: Tensor, term: Tensor | float) -> Tensor:
+        return block * factor + term
+
     def least(self, block: Tensor) -> Tensor:
         return tf.reduce_min(block, 1, keepdims=True)
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,33 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+class _Constants(dict[tuple[float, torch.dtype, torch.device], Tensor]):
+    """Given a number, `torch.where` would fill a new tensor with it, which is a launch."""
+
+    def like(self, tensor: Tensor, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if (key := (value, tensor.dtype, tensor.device)) not in self:
+            self[key] = tensor.new_full((), value)
+        return self[key]
+
+    def where(self, condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
+        tensor = chosen if isinstance(chosen, Tensor) else otherwise
+        return torch.where(condition, self.like(tensor, chosen), self.like(tensor, otherwise))
+
+
 class TorchOps:
-    xp: Any = torch
     compiles = False
 
     def __init__(self, stream: streams.Stream = None) -> None:
         """By default, work goes to whichever stream is current."""
-        self._stream = stream
+        self._stream, self._constants = stream, _Constants()
+
+    @cached_property
+    def xp(self) -> Any:
+        names = "minimum", "maximum", "clip", "sqrt", "ones_like", "log", "exp"
+        functions = {name: getattr(torch, name) for name in names}
+        return SimpleNamespace(where=self._constants.where, **functions)
 
     def compile(self, stage: Callable[..., Any]) -> Callable[..., Any]:
         return partial(stage, self)
@@ -87,6 +108,12 @@ class TorchOps:
         peaks, totals = zip(*((each.amax(0), each.sum(0)) for each in parts), strict=True)
         return [reduce(torch.maximum, peaks), reduce(torch.add, totals) * (count / tensor.numel())]
 
+    def finite_or(self, block: Tensor, value: float) -> Tensor:
+        return block.nan_to_num(value, value, value)
+
+    def multiply_add(self, block: Tensor, factor: Tensor, term: Tensor | float) -> Tensor:
+        return torch.addcmul(self._constants.like(block, term), block, factor)
+
     def least(self, block: Tensor) -> Tensor:
         return block.amin(1, keepdim=True)
 
@@ -106,7 +133,7 @@ class TorchOps:
         # `histc` refuses to run in deterministic mode, and `bincount` waits for the device.
         groups = block.long().view(len(block), -1, TALLY_GROUP)
         counts = block.new_zeros((*groups.shape[:2], length + 1))
-        counts.scatter_add_(2, groups, block.new_ones(()).expand(groups.shape))
+        counts.scatter_add_(2, groups, self._constants.like(block, 1.0).expand(groups.shape))
         return counts[..., :length].sum(1)
 
     def join(self, blocks: Sequence[Tensor]) -> Tensor:
