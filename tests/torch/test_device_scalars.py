@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import layerboard
 from layerboard import LayerboardWarning
 from layerboard.backends.torch import scalars
+from layerboard.backends.torch.meter import Meter
 from layerboard.torch import watch
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__")
@@ -130,6 +131,8 @@ class Graph:
     def capture(self, then=lambda loss: None):
         with self._monkeypatch.context() as patch, Operations() as operations:
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            # A forward pass is measured where no dispatch mode sees it.
+            patch.setattr(Meter, "measure", lambda *_: operations.seen.append("measure"))
             then(self.step())
         return operations.seen
 
@@ -161,6 +164,26 @@ def test_a_capture_has_nothing_of_ours_and_replays_keep_what_is_logged(monkeypat
     assert run.scalars["loss"].steps.tolist() == list(range(warm_up + 50))
     assert run.scalars["replay"].steps.tolist() == list(range(warm_up, warm_up + 50))
     assert run.stats["2/biases"].steps[-1] == warm_up + 50
+
+
+def test_a_tap_in_the_loop_measures_nothing_during_a_capture(monkeypatch):
+    unwatched, graph = Graph(monkeypatch).capture(), Graph(monkeypatch)
+    with watch(graph.model, logdir="run", strict=True):
+        layerboard.tap("margin", graph.step())
+        with pytest.warns(LayerboardWarning, match="CUDA graph"):
+            assert graph.capture(lambda loss: layerboard.tap("margin", loss)) == unwatched
+
+
+def test_asking_for_a_sample_during_a_capture_waits_for_nothing(monkeypatch):
+    graph, device = Graph(monkeypatch), Device(monkeypatch, lag=3)
+    graph.optimizer = torch.optim.SGD(graph.model.parameters(), 0.01, fused=True)
+    graph.optimizer.found_inf = torch.zeros(())  # as a scaler sets it
+    with watch(graph.model, logdir="run", strict=True, every=1000) as watcher:
+        for device.step in range(4):
+            graph.step()
+        with pytest.warns(LayerboardWarning, match="CUDA graph"):
+            graph.capture(lambda loss: watcher.sample())
+        assert device.waits == {0}
 
 
 def test_counted_replays_have_their_weights_and_updates(monkeypatch):

@@ -101,7 +101,7 @@ class Loop:
 
     def updates_made(self) -> int:
         """After a fused optimizer's steps, this waits for the device."""
-        self._backlog.poll(wait=True)
+        self._backlog.poll(wait=not is_capturing())
         return self._count
 
     def latest_step(self) -> int:

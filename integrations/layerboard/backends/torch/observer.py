@@ -20,6 +20,7 @@ from layerboard.backends.torch.meter import Meter
 from layerboard.backends.torch.output_gradients import OutputGradients
 from layerboard.backends.torch.outputs import tensors_in
 from layerboard.backends.torch.passes import Activations, Passes, activations_of
+from layerboard.backends.torch.scalars import is_capturing
 from layerboard.backends.torch.surroundings import Surroundings
 from layerboard.backends.torch.taps import AroundCall, passing_on
 from layerboard.model.layers import ROOT, Call
@@ -135,7 +136,7 @@ class Observer:
     @internals.never_compiled
     def _on_tap(self, name: str, value: Any) -> None:
         forward = self.thread.forward
-        if self.thread.is_muted or self._survey is None:
+        if self.thread.is_muted or self._survey is None or is_capturing():
             return
         if forward and forward.inner:
             forward.inner.tap(name, value, forward.replaying)
