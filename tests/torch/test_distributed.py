@@ -62,6 +62,11 @@ def test_the_optimizers_state_is_that_of_the_whole_tensor(job, name):
     assert list(stats["hidden/activations/gradients"].steps) == [0, 1, 2]
 
 
+def test_a_sharded_layers_own_attention_is_logged(job):
+    logits = layerboard.read(job[0] / "fsdp_attention").stats["0/attention_logits"]
+    assert logits.count.tolist() == [8 * 8] * 3
+
+
 def test_collectives_are_four_a_step_at_any_depth(job):
     assert job[1][0]["collectives"] == (3 * 4 + 2, 3 * 4 + 2)
 
@@ -80,6 +85,13 @@ def test_a_sharded_model_watched_on_one_rank_does_not_hang(job):
     assert "Call watch() on every rank" in warning
     tags = set(layerboard.read(job[0] / "fsdp_alone").stats)
     assert tags == {"0/activations", "(data)/inputs", "(data)/targets"}
+
+
+def test_closing_after_the_group_is_gone_costs_only_the_final_weights(job):
+    (warning,), others = (results["closed_late"] for results in job[1])
+    assert "the final weights of sharded parameters" in warning
+    assert others == []
+    assert layerboard.read(job[0] / "closed_late").stats["1/weights"].steps.tolist() == [0, 1, 2]
 
 
 def test_what_on_finding_raises_stops_both_ranks(job):

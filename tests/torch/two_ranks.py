@@ -159,6 +159,25 @@ def spikes():
     spike(ddp, "on_finding", on_finding=print)
 
 
+class Mixing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(4, 3)
+
+    def forward(self, x):
+        x = self.project(x)[None]
+        return nn.functional.scaled_dot_product_attention(x, x, x)[0]
+
+
+def close_after_the_group_is_gone():
+    """As happens at exit, in a script that never closes its watcher."""
+    model = nn.Sequential(nn.Identity(), nn.Linear(4, 3))
+    with watching(model, logdir="closed_late"):
+        fit(fsdp, model=model)
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def main():
     dist.init_process_group("gloo", f"file://{Path('store').absolute()}", rank=RANK, world_size=2)
     results = {}
@@ -172,6 +191,7 @@ def main():
             fit(wrap, name, noisy, ignore="updates-too-large", kinds="all"),
         )
         fit(wrap, f"clipped_{wrap.__name__}", clip=0.01)
+    fit(fsdp, "fsdp_attention", model=nn.Sequential(Mixing()))
     results["collectives"] = count_our_collectives(1), count_our_collectives(10)
     results["one_rank_fails"] = warnings_of(fail_on_the_second_rank)
     warnings_of(lambda: results.update(stopped=stop_on_a_finding()))
@@ -179,9 +199,8 @@ def main():
     results["spikes"] = warnings_of(spikes)
     results["fsdp_alone"] = warnings_of(watch_on_the_first_rank_only)
     fit(ddp, "ddp_alone" if RANK == 0 else None)
+    results["closed_late"] = warnings_of(close_after_the_group_is_gone)
     Path(f"results_{RANK}").write_bytes(pickle.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

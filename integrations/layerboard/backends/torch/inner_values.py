@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -175,7 +176,7 @@ class InnerValues(TorchFunctionMode):
 
     def _must_listen(self, entry: Entry, module: nn.Module, args: Any) -> bool:
         survey = self._survey
-        if entry.module_type.__module__.startswith("torch."):
+        if _is_built_in(entry.module_type):
             if isinstance(module, nn.Softmax):
                 entry = entry.parent or entry
             elif not isinstance(module, nn.MultiheadAttention):
@@ -244,6 +245,13 @@ class InnerValues(TorchFunctionMode):
                 self.additions.append(
                     survey.addition(entry, lambda to: to.add_experts(entry.name, tokens, replayed))
                 )
+
+
+@lru_cache(maxsize=256)
+def _is_built_in(module_type: type) -> bool:
+    """FSDP2 and parametrizations give a user's layer a subclass that is torch's."""
+    bases = (each for each in module_type.__mro__ if issubclass(each, nn.Module))
+    return all(each.__module__.startswith("torch.") for each in bases)
 
 
 @contextlib.contextmanager

@@ -157,10 +157,16 @@ class ShardMeter:
                 "step, the gradients that are partial sums are left out."
             )
             return [(Shard(e.like, lambda: None) if e.moved_from else e, r) for e, r in group]
-        self._notices.warn(
-            "sharded parameters are left out, because not every rank took part. Call watch() "
-            "on every rank, and close() on every rank before destroying the process group."
-        )
+        if dist.is_initialized():
+            self._notices.warn(
+                "sharded parameters are left out, because not every rank took part. Call watch() "
+                "on every rank."
+            )
+        elif self._ranks.is_first:
+            self._notices.warn(
+                "the final weights of sharded parameters are left out, as the process group is "
+                "gone. To have them, call close() on every rank before destroy_process_group()."
+            )
         return []
 
     def _fill(self, group: list[tuple[Shard, Reading]]) -> None:
