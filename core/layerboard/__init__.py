@@ -1,7 +1,7 @@
 """Every layer's weights, activations, gradients and updates in TensorBoard.
 
 The names in `__all__` are public, here and in the adapters `layerboard.keras`, `.torch`,
-`.lightning`, `.transformers` and `.tf1`. Every other module is private.
+`.lightning`, `.transformers`, `.tensorflow`, `.jax` and `.tf1`. Every other module is private.
 """
 
 from importlib import import_module
