@@ -212,6 +212,8 @@ def test_a_summary_is_stored_whole(writer):
 
 
 def test_one_tag_takes_one_kind(writer):
+    with pytest.raises(TypeError):  # a call that fails claims nothing
+        writer.add_histogram("x", "text")
     writer.add_scalar("x", 1, 0)
     with pytest.warns(LayerboardWarning, match="'x' is already the tag of a scalar"):
         writer.add_histogram("x", [1, 2], 1)

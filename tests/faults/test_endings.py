@@ -68,7 +68,7 @@ def test_a_writer_may_be_closed_by_a_finalizer_after_the_exit_handlers():
 def test_a_writing_thread_that_has_died_is_replaced():
     processes.run("""
         writer = Writer("run")
-        writer._sink.put(sys.exit)
+        writer._entries.destination.put(sys.exit)
         writer.flush()
         writer.add_scalar("x", 0, 0)
     """)

@@ -22,6 +22,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.projector.projector_config_pb2 import ProjectorConfig
 from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 import layerboard
 from layerboard import LayerboardWarning, Writer
@@ -64,6 +65,7 @@ def content(folder):
 
 CALLS = {
     "images": lambda w: w.add_images("t", PICTURES, 3),
+    "mask": lambda w: w.add_image("t", torch.eye(3).long(), 3, dataformats="HW"),
     "figure": lambda w: w.add_figure("t", figure(), 3),
     "figures": lambda w: w.add_figure("t", [figure(), figure()], 3),
     "audio": lambda w: w.add_audio("t", torch.linspace(-1, 1, 40)[None], 3, 8000),
@@ -112,6 +114,37 @@ def test_the_constructor_is_the_stock_one():
     assert list(layerboard.read("run").scalars["x"].steps) == [0, 1]
     with pytest.raises(TypeError, match="logdir and log_dir mean the same"):
         Writer("a", log_dir="b")
+
+
+def test_a_step_with_a_fraction_loses_it_as_in_the_stock_writer():
+    def log(writer):
+        with writer:
+            for step in range(4):
+                writer.add_scalar("x", 1, step / 2)
+
+    log(SummaryWriter("stock"))
+    with pytest.warns(LayerboardWarning, match="global_step is 0.5") as caught:
+        log(Writer("ours"))
+    steps = [list(layerboard.read(each).scalars["x"].steps) for each in ("stock", "ours")]
+    assert (steps, len(caught)) == ([[0, 0, 1, 1]] * 2, 1)
+
+
+def test_a_subclass_of_the_stock_writer_needs_only_another_base():
+    class Mine(Writer):
+        def __init__(self, log_dir):
+            self.log_dir = log_dir
+            super().__init__(log_dir)
+            self._step, self._hparams = 3, {"lr": 0.1}
+
+        def describe(self):
+            for summary in hparams(self._hparams, {"score": 0})[:2]:
+                self._get_file_writer().add_summary(summary)
+            self.add_scalar("score", 1, self._step)
+
+    with Mine("run") as writer:
+        writer.describe()
+    run = layerboard.read("run")
+    assert (run.hparams, list(run.scalars["score"].steps)) == ({"lr": 0.1}, [3])
 
 
 @pytest.mark.parametrize("switch", ["enabled", "write_to_disk", None])

@@ -33,7 +33,8 @@ def to_pixels(image: Array, layout: str, columns: int = _GRID_COLUMNS) -> Array:
             f"{batch.shape[3]} channels and {batch[..., :1].size} pixels. It needs 1 to 4 channels "
             "and at least one pixel; if the channels come last, pass dataformats='HWC'."
         )
-    if batch.dtype.kind not in "iu":
+    is_mask = batch.dtype != np.uint8 and batch.dtype.kind in "iu" and batch.max() <= 1
+    if is_mask or batch.dtype.kind not in "iu":
         batch = np.nan_to_num(batch.astype(np.float32)).clip(0, 1) * 255
     return _grid(batch.astype(np.float32, copy=False).clip(0, 255).astype(np.uint8), columns)
 

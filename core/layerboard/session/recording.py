@@ -18,7 +18,6 @@ from layerboard.session.nan_search import NanSearch
 from layerboard.session.options import Options
 from layerboard.session.output import Output
 from layerboard.session.tracker import Tracker
-from layerboard.storage.off import Discard
 from layerboard.tensors import Pending, Scalar
 from layerboard.writer import SessionWriter
 
@@ -30,9 +29,7 @@ class Recording:
     """Numbers that are still on a device take the same way as others, once they have arrived."""
 
     def __init__(self, destination: Output, options: Options, notices: Notices) -> None:
-        self.writer = SessionWriter(
-            destination if options.enabled else Discard(destination.folder), notices
-        )
+        self.writer = SessionWriter(destination, notices)
         self.log = RunLog(destination, options.layer_scalars)
         self.search = NanSearch(options.trace_nan)
         self.backlog = Backlog(notices)

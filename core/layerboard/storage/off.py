@@ -12,6 +12,8 @@ def is_switched_off() -> bool:
 class Discard:
     """A destination that writes nothing."""
 
+    writes = False
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
@@ -21,4 +23,4 @@ class Discard:
     def flush(self) -> None:
         pass
 
-    close = flush
+    open = close = flush

@@ -40,6 +40,13 @@ class Destination(Protocol):
     @property
     def folder(self) -> str: ...
 
+    @property
+    def writes(self) -> bool:
+        """If not, what is put is dropped, so there is no need to make it."""
+
+    def open(self) -> None:
+        """Settle the folder."""
+
     def put(self, job: Job, size: int = 0, essential: str | None = None) -> None: ...
 
     def flush(self) -> None: ...
@@ -48,6 +55,8 @@ class Destination(Protocol):
 
 
 class Sink:
+    writes = True
+
     def __init__(self, file: LiveFile, mailbox: Mailbox) -> None:
         self.dropped = 0
         self._file, self._mailbox = file, mailbox
@@ -74,6 +83,9 @@ class Sink:
     @property
     def folder(self) -> str:
         return self._file.folder
+
+    def open(self) -> None:
+        """It is open from the start."""
 
     def put(self, job: Job, size: int = 0, essential: str | None = None) -> None:
         """Queue a job that holds about `size` bytes. An `essential` one is repeated if lost."""

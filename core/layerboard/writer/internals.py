@@ -9,37 +9,61 @@ from typing import Any
 import numpy as np
 
 from layerboard import tensors
+from layerboard.format import summaries
+from layerboard.writer.entries import Entries
 
 _TORCH, _TENSORBOARDX = "torch.utils.tensorboard", "tensorboardX"
 
 
-class FileWriter:
+class _FileWriter:
     """What a stock writer expects to write through."""
 
-    def __init__(self, add_summary: Callable[..., None], add_graph: Callable[[bytes], None]):
-        self.add_summary, self._add_graph = add_summary, add_graph
+    def __init__(self, entries: Entries) -> None:
+        self._entries = entries
+
+    def add_summary(self, summary: Any, global_step: Any = None, walltime: Any = None) -> None:
+        self._entries.add(summary.SerializeToString(), global_step, walltime)
 
     def add_graph(self, graph_and_profile: tuple[Any, Any], walltime: object = None) -> None:
         self.add_onnx_graph(graph_and_profile[0])
 
     def add_onnx_graph(self, graph: Any, walltime: object = None) -> None:
-        self._add_graph(graph.SerializeToString())
+        self._entries.add_event(summaries.graph_event(0, graph.SerializeToString()))
 
     add_openvino_graph = add_onnx_graph
 
 
-def stock_method(name: str, file_writer: FileWriter) -> Callable[..., None] | None:
-    """That method of a writer with no file of its own. None if its release allows no such thing."""
-    stock = _class_with(name)
-    if not hasattr(stock, "_get_file_writer"):
-        return None
-    writer = type("Borrowed", (stock,), {"_get_file_writer": lambda _: file_writer})("unused")
-
-    def method(*args: Any, **kwargs: Any) -> None:
+def _borrowed(name: str) -> Callable[..., None]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        entries: Entries = self._entries
+        if not entries.destination.writes:
+            return
+        if not hasattr(stock := _class_with(name), "_get_file_writer"):
+            entries.notices.warn(
+                f"{name} logs nothing, because this release of SummaryWriter cannot share the "
+                "run's file. Upgrade layerboard."
+            )
+            return
+        fileless = type("Borrowed", (stock,), {"_get_file_writer": lambda _: _FileWriter(entries)})
         named = {key: _readable(each) for key, each in kwargs.items()}
-        getattr(writer, name)(*map(_readable, args), **named)
+        getattr(fileless("unused"), name)(*map(_readable, args), **named)
 
+    method.__name__, method.__doc__ = name, f"`SummaryWriter.{name}`, writing to this file."
     return method
+
+
+class BorrowedMethods:
+    """A part of `Writer`."""
+
+    add_graph = _borrowed("add_graph")
+    add_histogram_raw = _borrowed("add_histogram_raw")
+    add_image_with_boxes = _borrowed("add_image_with_boxes")
+    add_mesh = _borrowed("add_mesh")
+    add_onnx_graph = _borrowed("add_onnx_graph")
+    add_openvino_graph = _borrowed("add_openvino_graph")
+    add_pr_curve = _borrowed("add_pr_curve")
+    add_pr_curve_raw = _borrowed("add_pr_curve_raw")
+    add_tensor = _borrowed("add_tensor")
 
 
 def _class_with(name: str) -> Any:
