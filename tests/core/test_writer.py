@@ -217,7 +217,8 @@ def test_one_tag_takes_one_kind(writer):
     writer.add_scalar("x", 1, 0)
     with pytest.warns(LayerboardWarning, match="'x' is already the tag of a scalar"):
         writer.add_histogram("x", [1, 2], 1)
-    assert [value.tag for value in values_of(writer)] == ["x"]
+    writer.add_text("x", "has a tag of its own in the stock writers too")
+    assert [value.tag for value in values_of(writer)] == ["x", "x/text_summary"]
 
 
 def test_a_histogram_may_be_called_layerboard(writer):

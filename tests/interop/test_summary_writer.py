@@ -120,7 +120,7 @@ def test_a_step_with_a_fraction_loses_it_as_in_the_stock_writer():
     def log(writer):
         with writer:
             for step in range(4):
-                writer.add_scalar("x", 1, step / 2)
+                writer.add_scalar("x", 1, torch.tensor(step) / 2)
 
     log(SummaryWriter("stock"))
     with pytest.warns(LayerboardWarning, match="global_step is 0.5") as caught:

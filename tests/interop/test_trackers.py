@@ -21,13 +21,17 @@ from layerboard.torch import watch
 from tests.lightning.helpers import Module, batches, board, trainer
 from tests.support.tensorboard_readers import python_reader
 from tests.torch.helpers import assert_no_hooks
+from tests.transformers import helpers as hugging_face
 
 NORM = "layerboard/gradient_norm"
+BLOCK = 1 << 15
 
 
-def train(after_step=lambda step, watcher: None, steps=6, before=lambda: None, **options):
+def train(
+    after_step=lambda step, watcher: None, steps=6, before=lambda: None, model=None, **options
+):
     torch.manual_seed(0)
-    model = torch.nn.Linear(2, 2)
+    model = model or torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with watch(model, **{"logdir": "run", "every": 2, "strict": True} | options) as watcher:
         before()
@@ -49,13 +53,17 @@ def start_wandb(tmp_path, monkeypatch):
 
 
 def wandb_rows():
-    """The history that `wandb sync` would upload. The file is a LevelDB log, here of one block."""
+    """The history that `wandb sync` would upload. The file is a LevelDB log."""
     wandb.finish()
     (file,) = Path("wandb").glob("offline-*/*.wandb")
-    data, at, rows = file.read_bytes(), 7, []
-    while at < len(data):
-        _, size, _ = struct.unpack_from("<IHB", data, at)
-        record, at = Record.FromString(data[at + 7 : at + 7 + size]), at + 7 + size
+    data, at, rows, pieces = file.read_bytes(), 7, [], b""
+    while at + 7 <= len(data):
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        pieces, at = pieces + data[at + 7 : at + 7 + size], at + 7 + size
+        at += -at % BLOCK if -at % BLOCK < 7 else 0
+        if kind in (2, 3):  # the record goes on in the next block
+            continue
+        record, pieces = Record.FromString(pieces), b""
         if items := record.history.item:
             row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}
             rows.append({"_step": record.history.step.num} | row)
@@ -105,6 +113,39 @@ def test_mlflow_gets_our_scalars_under_names_that_it_takes(tmp_path):
         expected = run.scalars[tag].values[np.isin(run.scalars[tag].steps, [0, 2, 4])]
         np.testing.assert_allclose([each.value for each in history], expected, 1e-6)
     assert {"layerboard/findings", "_data_/inputs/norm"} < set(client.get_run(number).data.metrics)
+
+
+def test_a_finding_after_mlflows_run_has_ended_joins_it_and_starts_no_other(tmp_path):
+    def spoil(step, watcher):
+        if step == 5:
+            mlflow.end_run()
+            model.weight.data.fill_(np.nan)
+
+    model = torch.nn.Linear(2, 2)
+    mlflow.set_tracking_uri((tmp_path / "mlruns").as_uri())
+    number = mlflow.start_run().info.run_id
+    with pytest.warns(LayerboardWarning, match="non-finite"):
+        train(spoil, model=model, on_metrics=mlflow.log_metrics)
+    assert mlflow.active_run() is None
+    counts = mlflow.MlflowClient().get_metric_history(number, "layerboard/findings")
+    assert [(each.step, each.value) for each in counts] == [(0, 0), (2, 0), (4, 0), (5, 1)]
+
+
+def test_the_trainers_report_to_starts_the_runs_that_on_metrics_reaches(start_wandb, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store := Path("mlruns").absolute().as_uri())
+    mlflow.set_tracking_uri(store)
+    callbacks = [
+        hugging_face.board(logdir=name, on_metrics=function)
+        for name, function in {"run": wandb.log, "other": mlflow.log_metrics}.items()
+    ]
+    start_wandb()
+    for callback, tracker in zip(callbacks, ["wandb", "mlflow"], strict=True):
+        hugging_face.trainer([callback], report_to=tracker, max_steps=2).train()
+    rows = [row for row in wandb_rows() if "train/grad_norm" in row]
+    assert [(row["train/global_step"], row["layerboard/step"]) for row in rows] == [(1, 1), (2, 2)]
+    assert [row[NORM] for row in rows] == pytest.approx([row["train/grad_norm"] for row in rows])
+    (logged,) = mlflow.search_runs(output_format="list")
+    assert logged.data.metrics[NORM] == pytest.approx(logged.data.metrics["grad_norm"])
 
 
 def test_lightning_passes_them_to_another_logger():

@@ -58,9 +58,29 @@ class Tracker:
 
 
 def adapted(on_metrics: Callable[..., object]) -> Callable[..., object]:
-    """The function as it is, unless it is `wandb.log`, which changes with each `wandb.init`."""
-    wandb_log = getattr(sys.modules.get("wandb"), "log", None)
-    return _log_to_wandb if on_metrics == wandb_log else on_metrics
+    """The function as it is, unless it is `wandb.log` or `mlflow.log_metrics`."""
+    if on_metrics == getattr(sys.modules.get("wandb"), "log", None):
+        return _log_to_wandb  # each `wandb.init` replaces `wandb.log`
+    if on_metrics is getattr(sys.modules.get("mlflow"), "log_metrics", None):
+        return _LogToMlflow()
+    return on_metrics
+
+
+class _LogToMlflow:
+    """The closing count of findings may come after MLflow's run has ended, as under the Trainer.
+
+    `log_metrics` would then start a run, and the user's next `start_run` would raise.
+    """
+
+    _run_id: str | None = None
+
+    def __call__(self, metrics: dict[str, float], step: int) -> None:
+        mlflow = importlib.import_module("mlflow")
+        if self._run_id and metrics.keys() == {_FINDINGS}:
+            mlflow.MlflowClient().log_metric(self._run_id, _FINDINGS, metrics[_FINDINGS], step=step)
+        else:
+            mlflow.log_metrics(metrics, step=step)
+            self._run_id = mlflow.active_run().info.run_id
 
 
 def _log_to_wandb(metrics: dict[str, float], step: int) -> None:

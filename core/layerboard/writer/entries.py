@@ -1,6 +1,5 @@
 """A writer's way to its file."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +32,9 @@ class Entries:
             raise ValueError("a tag cannot be empty: give the value a name, such as 'loss'")
         return self.destination.writes
 
+    def has_other_kind(self, tag: str, kind: str) -> bool:
+        return self._kinds.get(tag, kind) != kind
+
     def add_as(
         self, kind: str, tag: str, summary: Encoded, step: Any, walltime: Any, size: int = 0
     ) -> None:
@@ -63,14 +65,17 @@ class Entries:
 
     def step(self, step: Any) -> int:
         step = self.default_step if step is None else step
-        if isinstance(step, float) and math.isfinite(step) and step % 1 and not self.notices.strict:
-            self.notices.warn(
-                f"global_step is {step}, but TensorBoard's steps are whole numbers, so its "
-                "fraction is dropped. Count batches or examples instead.",
-                key="fractional step",
-            )
-            return int(step)  # as the stock writers do
-        return 0 if step is None else tensors.as_step(step, "global_step")
+        try:
+            return 0 if step is None else tensors.as_step(step, "global_step")
+        except ValueError:
+            if self.notices.strict or not abs(number := tensors.as_number(step, "step")) < 2**53:
+                raise
+        self.notices.warn(
+            f"global_step is {number}, but TensorBoard's steps are whole numbers, so its fraction "
+            "is dropped. Count batches or examples instead.",
+            key="fractional step",
+        )
+        return int(number)  # as the stock writers do
 
     def settled_folder(self) -> str:
         """The run's folder, for files that lie beside the event file."""

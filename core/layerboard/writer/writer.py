@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,10 +103,8 @@ class Writer(MediaMethods, BorrowedMethods):
         The last four arguments are there for `SummaryWriter`'s callers, and change nothing.
         """
         if self._entries.takes(tag):
-            values = {tag: tensors.as_number(scalar_value, tag)}
-            self._entries.add_as(
-                "scalar", tag, lambda: summaries.scalars(values), global_step, walltime
-            )
+            encode = partial(summaries.scalars, {tag: tensors.as_number(scalar_value, tag)})
+            self._entries.add_as("scalar", tag, encode, global_step, walltime)
 
     def add_scalars(
         self,
@@ -171,9 +170,10 @@ class Writer(MediaMethods, BorrowedMethods):
         if not isinstance(text_string, str):
             raise TypeError(f"{tag!r} needs a str, not {type(text_string).__name__}: pass str(it)")
         if self._entries.takes(tag):
-            self._entries.add_as(
-                "text", tag, summaries.text(tag, text_string), global_step, walltime
-            )
+            if self._entries.has_other_kind(tag, "text"):
+                tag += "/text_summary"  # where the stock writers put all text
+            summary = summaries.text(tag, text_string)
+            self._entries.add_as("text", tag, summary, global_step, walltime)
 
     def add_custom_scalars(self, layout: summaries.Charts) -> None:
         """Lay out the Custom Scalars tab: `{category: {title: ["Multiline", tags]}}`."""
