@@ -53,9 +53,12 @@ test-oldest:
 	test -d $(OLDEST) || python3.10 -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q -c constraints-oldest.txt pytest hypothesis \
 		-e ".[keras,keras2,lightning,transformers,tf1,viewer,remote,pandas,video]"
-	$(PYTEST) tests/core/test_sweeps.py tests/interop/test_tensorboard.py \
-		tests/torch/test_contract.py tests/lightning/test_contract.py
-	$(PYTEST) tests/transformers/test_callback.py -k solves
+	$(PYTEST) tests/core/test_sweeps.py tests/core/test_writer.py tests/interop/test_tensorboard.py
+	@# This torch hides the loss function's inputs, which show that a NaN came from the data.
+	$(PYTEST) tests/torch/test_contract.py tests/lightning/test_contract.py -k "not nan_loss_between"
+	@# This Trainer sums micro-batches instead of averaging them, and pickles its checkpoints.
+	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(PYTEST) tests/transformers/test_callback.py \
+		--deselect "tests/transformers/test_callback.py::test_the_layers_are_true_and_at_the_trainers_steps[4]"
 	KERAS_BACKEND=tensorflow $(PYTEST) tests/keras/test_contract.py
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1/test_contract.py tests/keras2/test_contract.py \
 		tests/keras2/test_stock.py

@@ -40,6 +40,17 @@ def test_each_private_name_costs_one_warning_and_only_what_needs_it():
             assert not run._tables[0].facts.norm_before_clipping
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_release_that_hides_the_losss_inputs_gets_a_notice(is_old, monkeypatch, capsys):
+    if is_old:
+        monkeypatch.setattr(internals, "can_read_saved_tensors", False)
+    optimizer = problem_optimizer(model := problem_model())
+    with watching(model):
+        problem_loss(model, 0).backward()
+        optimizer.step()
+    assert capsys.readouterr().err.count("the targets are not logged") == is_old
+
+
 @pytest.mark.parametrize("scale", [2.0**16, 8.0, 1000.0])
 def test_a_loss_scaler_that_is_not_on_the_stack_does_not_inflate_the_norm(scale):
     optimizer = problem_optimizer(model := problem_model())

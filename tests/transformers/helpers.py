@@ -3,6 +3,7 @@
 import socket
 
 from torch import nn
+from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainingArguments
 
 from layerboard.transformers import BoardCallback
@@ -24,6 +25,13 @@ class Regression(nn.Module):
         return (nn.functional.mse_loss(self.output(self.hidden(x)), labels),)
 
 
+class InOrder(Trainer):
+    """Old releases have no argument for this."""
+
+    def _get_train_sampler(self, *dataset):
+        return SequentialSampler(self.train_dataset)
+
+
 def rows(steps, problem=None):
     batches = (problem_batch(step, problem) for step in range(steps))
     return [{"x": x, "labels": y} for batch in batches for x, y in zip(*batch, strict=True)]
@@ -38,7 +46,6 @@ def trainer(callbacks, model=None, data=None, **arguments):
         "output_dir": "output",
         "max_steps": 4,
         "per_device_train_batch_size": BATCH,
-        "train_sampling_strategy": "sequential",
         "optim": "sgd",
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
@@ -50,7 +57,7 @@ def trainer(callbacks, model=None, data=None, **arguments):
         "disable_tqdm": True,
     }
     data = data or rows(8)
-    return Trainer(
+    return InOrder(
         model or Regression(),
         TrainingArguments(**usual | arguments),
         train_dataset=data,

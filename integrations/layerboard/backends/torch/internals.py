@@ -47,19 +47,7 @@ CALL_SLOT = "_compiled_call_impl"
 _find(f"torch:nn.Module.{CALL_SLOT}", _ACTIVATIONS)
 _find("torch:nn.Module._call_impl", _ACTIVATIONS)
 skip_code = _find("torch._dynamo.eval_frame:skip_code", _ACTIVATIONS)
-_eval_frame = _find("torch:_C._dynamo.eval_frame", _ACTIVATIONS)
-
-
-def _callback_by_swapping() -> Any:
-    _eval_frame.set_eval_frame(callback := _eval_frame.set_eval_frame(None))
-    return callback
-
-
-if torch.__version__ < "2.6" and skip_code:  # it has no way just to read the callback
-    skip_code(_callback_by_swapping.__code__)
-    compiler_callback = _callback_by_swapping
-else:
-    compiler_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", _ACTIVATIONS)
+compiler_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", _ACTIVATIONS)
 graph_task = _find("torch:_C._current_graph_task_id", _ACTIVATIONS)
 _tracing_state = _find("torch:_C._get_tracing_state", _ACTIVATIONS)
 _transform = _find("torch:_C._functorch.peek_interpreter_stack", _ACTIVATIONS)
@@ -267,6 +255,10 @@ def shape_at(edge: tuple[Any, int]) -> tuple[int, ...]:
 def saved(node: Any, name: str) -> Any:
     """An argument other than a tensor, if the node has saved one of this name."""
     return None if hasattr(node, f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
+
+
+# Before this attribute, there is no telling whether reading a saved tensor is harmless.
+can_read_saved_tensors = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "unpack_hook")
 
 
 def saved_tensor(node: Any, name: str, only_constant: bool = False) -> Tensor | None:

@@ -5,6 +5,7 @@ import torch
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.inventory import Entry, Inventory
 from layerboard.backends.torch.observer import Observer
+from layerboard.notices import say
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import Session
 
@@ -21,6 +22,16 @@ class Omissions:
                 f"torch {torch.__version__} lacks {', '.join(internals.missing)}, so "
                 f"{' and '.join(sorted(set(internals.missing.values())))} cannot be logged. The "
                 "rest is. Upgrade layerboard, or use a release of torch that it names."
+            )
+        if (
+            session.wants("data")
+            and session.ranks.is_first
+            and not internals.can_read_saved_tensors
+        ):
+            say(
+                f"torch {torch.__version__} does not show what the loss function is given, so the "
+                "targets are not logged, and the rules on outputs, targets and batch mixing find "
+                "nothing. Upgrade torch to have them."
             )
 
     def check(self, sample: SampleBuilder) -> None:
