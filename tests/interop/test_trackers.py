@@ -13,6 +13,7 @@ import torch
 import wandb
 from lightning.pytorch.loggers import CSVLogger
 from omegaconf import OmegaConf
+from tensorboard.plugins.hparams.api import HParam
 from wandb.proto.wandb_internal_pb2 import Record
 
 import layerboard
@@ -193,8 +194,9 @@ class Config:
         lambda _: argparse.Namespace(lr=0.1, net=argparse.Namespace(sizes=[1, 2])),
         lambda _: Config(0.1, {"sizes": [1, 2]}),
         lambda _: OmegaConf.create({"lr": "${oc.decode:'0.1'}", "net": {"sizes": [1, 2]}}),
+        lambda _: {HParam("lr"): 0.1, HParam("net/sizes"): [1, 2]},
     ],
-    ids=["wandb", "namespace", "dataclass", "omegaconf"],
+    ids=["wandb", "namespace", "dataclass", "omegaconf", "tensorboard"],
 )
 def test_hparams_takes_the_usual_holders(make, start_wandb):
     hparams, expected = make(start_wandb), {"lr": 0.1, "net/sizes": "[1, 2]"}

@@ -54,6 +54,12 @@ class Stock:
         assert points("steps_per_second")[5] > slowest
         assert charts_in(python_reader("run"))["a_mae"] == ["epoch/a_mae", "epoch/val_a_mae"]
 
+    def test_an_evaluate_after_fit_is_logged_at_the_last_step(self):
+        model, callback = network(self.keras, PLAIN), board(every=100, replay=False)
+        fit(model, *batches(PLAIN, 2), [callback], validation_data=PLAIN.batch(0))
+        loss = model.evaluate(*PLAIN.batch(5), callbacks=[callback], verbose=0)
+        assert points("eval/loss") == pytest.approx({1: loss})
+
     @pytest.mark.parametrize(("frequency", "steps"), [(2, [0, 2]), ("epoch", None)])
     def test_update_freq_thins_the_metrics_but_not_the_loss(self, frequency, steps):
         model = network(self.keras, PLAIN, metrics=["mae"])
@@ -85,6 +91,7 @@ class Stock:
             every=100,
             strict=True,
         )
+        assert Path(callback.log_dir) == Path("run").absolute()
         fit(model, np.int32([[0], [1], [2]]), normal(3, 2), [callback], batch_size=1, epochs=4)
         assert list(layerboard.read("run").stats["out/weights"].steps) == [0, 3, 9, 12]
         table = np.loadtxt("run/00012/words/tensors.tsv", np.float32)

@@ -36,8 +36,8 @@ def _fields_of(value: Any) -> Mapping[Any, Any] | None:
     omegaconf, argparse = sys.modules.get("omegaconf"), sys.modules.get("argparse")
     if omegaconf and isinstance(value, omegaconf.DictConfig):
         return {key: _resolved(omegaconf, value, key) for key in value}
-    if isinstance(value, Mapping):
-        return value
+    if isinstance(value, Mapping):  # TensorBoard's own API has `HParam` objects for keys
+        return {k.name if type(k).__name__ == "HParam" else k: v for k, v in value.items()}
     if isinstance(value, (SimpleNamespace, getattr(argparse, "Namespace", ()))):
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

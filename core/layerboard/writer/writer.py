@@ -301,7 +301,7 @@ class SessionWriter(Writer):
         self._write_to(destination, notices)
 
     # A session picks its folder when training starts.
-    logdir = log_dir = property(Writer.get_logdir)  # type: ignore[assignment]
+    logdir = log_dir = property(Writer.get_logdir)
 
 
 def _either(**two: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
-from layerboard.keras.fit import Fit
+from layerboard.keras.fit import Fit, numbers_in
 from layerboard.keras.interception import on_first_train_function, train_function_of
 from layerboard.keras.stock import BoardKeywords, StockOptions
 from layerboard.keras.user_summaries import UserSummaries
@@ -54,6 +54,7 @@ class Board(Keras2Callback, Callback, Handle):  # type: ignore[misc]
         common = dict(self._given)
         self._stock = StockOptions.take_from(common)
         self._session = Session(Options.parse(common), "keras")
+        self.log_dir = self.logdir  # the folder asked for, under the stock callback's name for it
         self._summaries = UserSummaries(self._session, self._stock.update_freq)
         if self._session.options.hparams:  # what held them may not survive being copied
             self._given["hparams"] = self._session.options.hparams
@@ -130,6 +131,13 @@ class Board(Keras2Callback, Callback, Handle):  # type: ignore[misc]
     def on_test_begin(self, logs: Logs = None) -> None:
         if self._stage == "idle":
             self._warn_if_unused("Board follows training alone, so pass it to `fit`.")
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        """An `evaluate` after `fit`. Validation inside `fit` is among the epoch's metrics."""
+        session = self._session
+        if self._stage == "idle" and session.started and session.is_same_model(self._fitted()):
+            session.log(session.step, numbers_in(logs or {}, "eval", session.notices))
+            session.flush()
 
     def on_predict_begin(self, logs: Logs = None) -> None:
         self.on_test_begin()

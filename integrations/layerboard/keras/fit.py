@@ -23,6 +23,7 @@ from layerboard.keras_common.rates import Rates
 from layerboard.keras_common.sampler import Sampler
 from layerboard.keras_common.step_counter import StepCounter
 from layerboard.keras_common.watched import WatchedModel
+from layerboard.notices import Notices
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import RunIdentity, Session
 
@@ -119,13 +120,7 @@ class Fit:
     def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
         with self._loss_guard:
             self._catch_up()
-        values = {}
-        for name, value in logs.items():
-            try:
-                if value is not None:
-                    values[f"epoch/{name}"] = _mean_of(value)
-            except Exception:  # a callback may add anything
-                self._notices.warn(f"the epoch's {name!r} is not logged, as it is not a number.")
+        values = numbers_in(logs, "epoch", self._notices)
         self._session.log(max(self.step - 1, 0), values)
         if charts := {
             name: ["Multiline", [f"epoch/(val_)?{re.escape(name)}$"]]
@@ -362,6 +357,14 @@ class Fit:
             self._engine.store_state()
 
 
-def _mean_of(metric: Any) -> float:
-    """One number for a metric that has one per class, as in Keras's progress bar."""
-    return float(np.mean(metric.tolist() if hasattr(metric, "tolist") else metric))
+def numbers_in(logs: Mapping[str, Any], group: str, notices: Notices) -> dict[str, float]:
+    """By tag. A metric with a value per class is averaged, as in Keras's progress bar."""
+    numbers = {}
+    for name, value in logs.items():
+        try:
+            if value is not None:
+                plain = value.tolist() if hasattr(value, "tolist") else value
+                numbers[f"{group}/{name}"] = float(np.mean(plain))
+        except Exception:  # a callback may add anything
+            notices.warn(f"the {group}'s {name!r} is not logged, as it is not a number.")
+    return numbers
