@@ -89,6 +89,44 @@ def test_one_idle_expert_is_no_finding_but_a_detached_layer_still_is():
     assert train(model, 33).summary == [("no-gradient", "0.0", "warning")]
 
 
+class Weighing(nn.Module):
+    """Every expert works on every token, and the router's choice weighs their outputs."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.router = nn.Linear(64, len(names))
+        self.members = nn.ModuleDict({name: nn.Linear(64, 10) for name in names})
+
+    def forward(self, x):
+        scores, chosen = self.router(x).topk(2)
+        outputs = torch.stack([each(x) for each in self.members.values()], 1)
+        return (outputs[torch.arange(len(x))[:, None], chosen] * scores.softmax(1)[..., None]).sum(
+            1
+        )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["dense", "dense_1", "dense_2", "dense_3"],
+        ["dense_11", "dense_12", "dense_13", "dense_14"],
+        ["expert_1", "expert_2", "expert_3", "expert_4"],
+        ["nouns", "verbs", "names", "digits"],
+    ],
+)
+def test_idle_experts_are_no_missing_gradient_whatever_their_names(names):
+    model = nn.Sequential(seeded(Weighing, names))
+    nn.init.constant_(model[0].router.bias[:2], -20)
+    assert train(model, 33).summary == [("idle-experts", "0", "warning")]
+
+
+def test_a_busy_expert_without_a_gradient_is_found_beside_an_idle_one():
+    model = nn.Sequential(seeded(Weighing, ["0", "1", "2", "3"]))
+    nn.init.constant_(model[0].router.bias[0], -20)
+    model[0].members["2"].register_forward_hook(lambda *given: given[-1].detach())
+    assert train(model, 33).summary == [("no-gradient", "0.members.2", "warning")]
+
+
 def test_experts_that_take_turns_by_task_are_not_idle():
     model = nn.ModuleDict({"experts": nn.ModuleList(seeded(mlp, 64, 10) for _ in range(3))})
     model.router = nn.Identity()

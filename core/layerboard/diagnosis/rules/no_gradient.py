@@ -7,6 +7,7 @@ Example: the forward pass has `x = self.fc0(x).detach()`. The finding is:
 """
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _IN_ALL_LAYERS = (
 )
 # BERT and its kind come with a last layer of this name, which most uses of them leave aside.
 _OPTIONAL = "pooler"
+_NUMBER, _ROUTER = re.compile(r"\d+"), re.compile(r"[^.]*(rout|gat(e|ing))")
 
 
 class LastGradient(State):
@@ -60,7 +62,8 @@ def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
     alive = parameters.any_by_layer((missing | parameters.trainable) & ~idle)
     alive |= [_OPTIONAL in each.name.split(".") for each in now.network.layers]
     cut = np.flatnonzero(parameters.any_by_layer(idle) & ~alive)[::-1]
-    cut = cut[[not _awaits_tokens(now, now.network.names[each]) for each in cut]]
+    waiting = set(_awaiting_tokens(now)) if len(cut) else set()
+    cut = cut[[now.network.names[each] not in waiting for each in cut]]
 
     def explain(index: int) -> Explanation:
         is_missing = parameters.any_by_layer(missing)[cut[index]]
@@ -74,18 +77,21 @@ def no_gradient(now: Snapshot, past: Past) -> Symptom | None:
     return Symptom(cut, explain, samples=4, steps=8)
 
 
-def _awaits_tokens(now: Snapshot, layer: str) -> bool:
-    """Whether it is in an expert that was given no token, which is a matter for `idle-experts`."""
+def _awaiting_tokens(now: Snapshot) -> Iterator[str]:
+    """The layers of experts that were given no token, which is a matter for `idle-experts`."""
     for mixture, tokens in now.facts.expert_tokens.items():
-        if mixture == ROOT or layer.startswith(f"{mixture}."):
-            inside = layer.removeprefix(f"{mixture}.")
-            number = re.search(r"\d+", inside)
-            if number and int(number[0]) < len(tokens):
-                if not tokens[int(number[0])]:
-                    return True
-            elif "expert" in inside and not all(tokens):
-                return True
-    return False
+        if all(tokens):
+            continue
+        prefix = "" if mixture == ROOT else f"{mixture}."
+        inside = [each[len(prefix) :] for each in now.network.names if each.startswith(prefix)]
+        members = [each for each in inside if "expert" in each]
+        members = members or [each for each in inside if not _ROUTER.match(each)]
+        numbers = [int(found[0]) if (found := _NUMBER.search(each)) else -1 for each in members]
+        # Other numbers, as in Keras's dense_7, do not say which expert is which.
+        if set(numbers).issuperset(range(len(tokens))):
+            idle = {place for place, count in enumerate(tokens) if not count}
+            members = [each for each, at in zip(members, numbers, strict=True) if at in idle]
+        yield from (prefix + each for each in members)
 
 
 CHECKS = [Check(no_gradient, priority=130, causes=["updates-too-small"], blame_last=True)]
