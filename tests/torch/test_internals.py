@@ -41,13 +41,14 @@ def test_each_private_name_costs_one_warning_and_only_what_needs_it():
 
 
 @pytest.mark.parametrize("is_old", [False, True])
-def test_a_release_that_hides_the_losss_inputs_gets_a_notice(is_old, monkeypatch, capsys):
+def test_a_release_that_hides_the_losss_inputs_gets_one_notice(is_old, monkeypatch, capsys):
     if is_old:
         monkeypatch.setattr(internals, "can_read_saved_tensors", False)
     optimizer = problem_optimizer(model := problem_model())
-    with watching(model):
-        problem_loss(model, 0).backward()
-        optimizer.step()
+    for _ in range(2):
+        with watching(model):
+            problem_loss(model, 0).backward()
+            optimizer.step()
     assert capsys.readouterr().err.count("the targets are not logged") == is_old
 
 

@@ -1,5 +1,7 @@
 """Telling the user which activations are missing, and why."""
 
+from functools import cache
+
 import torch
 
 from layerboard.backends.torch import internals
@@ -28,11 +30,7 @@ class Omissions:
             and session.ranks.is_first
             and not internals.can_read_saved_tensors
         ):
-            say(
-                f"torch {torch.__version__} does not show what the loss function is given, so the "
-                "targets are not logged, and the rules on outputs, targets and batch mixing find "
-                "nothing. Upgrade torch to have them."
-            )
+            _say_targets_are_hidden()
 
     def check(self, sample: SampleBuilder) -> None:
         """Call after each sampled step."""
@@ -103,3 +101,12 @@ def _is_accounted_for(entry: Entry) -> bool:
 def _weight_ids(entry: Entry) -> set[int]:
     module = entry.module()
     return set() if module is None else set(map(id, module.parameters(recurse=False)))
+
+
+@cache
+def _say_targets_are_hidden() -> None:
+    say(
+        f"torch {torch.__version__} does not show what the loss function is given, so the "
+        "targets are not logged, and the rules on outputs, targets and batch mixing find "
+        "nothing. Upgrade torch to have them."
+    )
