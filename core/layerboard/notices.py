@@ -10,6 +10,10 @@ from types import FrameType, TracebackType
 from typing import Any
 
 STRICT_HINT = "Pass strict=True to see the traceback."
+REPLAY_HINT = (
+    "What needs no replay is still logged. Pass replay=False to silence this, or strict=True to "
+    "see the traceback."
+)
 _PREFIX = "layerboard: "
 _NOT_THE_USER = frozenset(
     {"layerboard", "contextlib", "torch", "lightning", "pytorch_lightning"}

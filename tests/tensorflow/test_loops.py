@@ -122,26 +122,47 @@ class TestModels:
             assert not operation.op_def.is_stateful
             used += [y for output in operation.outputs for y in output.consumers()]
 
-    def test_a_dead_layer_behind_a_plain_function(self):
+    @each_mode
+    @pytest.mark.parametrize("is_inside", [False, True])
+    def test_a_dead_layer_with_a_plain_function(self, mode, is_inside):
+        class Rectified(Dense):
+            def __call__(self, x):
+                return tf.nn.relu(super().__call__(x))
+
         model, optimizer = Network(tf.nn.relu), keras.optimizers.SGD(LEARNING_RATE)
+        if is_inside:
+            model.hidden, model.function = Rectified("hidden"), lambda x: x
         model.hidden.bias.assign(tf.fill([8], -20.0))
         with pytest.warns(LayerboardWarning), watch(model, optimizer, strict=True) as watcher:
-            feed(tf.function(step_of(model, optimizer)), [(normal(512, 4), normal(512, 3))] * 20)
+            feed(mode(step_of(model, optimizer)), [(normal(512, 4), normal(512, 3))] * 20)
         assert [(each.rule, each.layer) for each in watcher.findings] == [("dead-units", "hidden")]
 
-    def test_convolutions_and_norms_round_as_they_do_unwatched(self):
+    @each_mode
+    def test_layers_side_by_side_are_not_taken_for_a_chain(self, mode):
+        def make():
+            model = Network(lambda x: x + model.side(BATCHES[0][0]))
+            model.side = Dense("hidden")
+            return model, keras.optimizers.SGD(LEARNING_RATE)
+
+        inputs = {each.name: set(each.inputs) for each in compare(make, plainly(mode)).layers}
+        assert inputs == {"hidden": set(), "side": set(), "output": {"hidden", "side"}}
+
+    def test_a_residual_block_rounds_as_it_does_unwatched(self):
+        """TensorFlow joins the norm's sum with the next one, unless the first has another use."""
+
         def make():
             keras.utils.set_random_seed(0)
-            layers = keras.layers
-            stack = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.ReLU()]
-            stack += [layers.Flatten(), layers.Dense(8), layers.Activation("gelu"), layers.Dense(3)]
-            return keras.Sequential([keras.Input((6, 6, 2)), *stack]), keras.optimizers.Adam()
+            layers, inputs = keras.layers, keras.Input((6, 6, 2))
+            x = layers.BatchNormalization()(layers.Conv2D(2, 3, padding="same")(inputs))
+            x = layers.Flatten()(layers.ReLU()(layers.Add()([inputs, x])))
+            outputs = layers.Dense(3)(layers.Activation("gelu")(layers.Dense(8)(x)))
+            return keras.Model(inputs, outputs), keras.optimizers.Adam()
 
         def train(model, optimizer, _):
             feed(tf.function(step_of(model, optimizer)), [(normal(8, 6, 6, 2), normal(8, 3))] * 4)
 
         run = compare(make, train, every=2)
-        assert sum(tag.endswith("activations") for tag in run.stats) == 7
+        assert sum(tag.endswith("activations") for tag in run.stats) == 8
 
 
 class TestLoops:
@@ -248,11 +269,12 @@ class TestLoops:
                 )
 
             step = step if how == "eager" else tf.function(step)
-            feed(wrap(step) if how == "wrapped" else step, [map(split, each) for each in BATCHES])
+            batches = [map(split, PROBLEM.batch(at)) for at in range(9)]
+            feed(wrap(step) if how == "wrapped" else step, batches)
 
-        run = compare(make, train, every=2)
-        assert_follows_problem(run, PROBLEM, 3, [0, 2])
-        losses = [each["loss"] for each in EXPECTED[:3]]
+        run = compare(make, train, every=4)
+        assert_follows_problem(run, PROBLEM, 9, [0, 4, 8])
+        losses = [each["loss"] for each in PROBLEM.expected(9)[:9]]
         assert run.scalars["layerboard/loss"].values == pytest.approx(losses, rel=1e-4)
 
     @each_mode
@@ -267,8 +289,7 @@ class TestLoops:
         with watch(model, optimizer, logdir="run", strict=True, every=1000) as watcher:
             step, bunches = tf.function(step_of(model, optimizer)), []
             step(*BATCHES[0])
-            follower = watcher._follower
-            monkeypatch.setattr(follower, "_follow_losses", bunches.append)
+            monkeypatch.setattr(watcher._follower.bunches, "_follow_losses", bunches.append)
             feed(step, BATCHES[:1] * 200)
         assert sum(len(each) == 1 for each in bunches) == 3
         assert len(layerboard.read("run").scalars["layerboard/loss"].steps) == 201
@@ -313,6 +334,33 @@ class TestWrap:
 
         assert_true_values(compare(lambda: build(keras), train))
         assert capfd.readouterr().err.count("a step") == 2 * len(BATCHES)
+
+    def test_a_gan_with_two_tapes_keeps_every_bit(self):
+        entropy = keras.losses.BinaryCrossentropy(from_logits=True)
+
+        def make():
+            keras.utils.set_random_seed(0)
+            networks = [[keras.Input((4,)), keras.layers.Dense(size)] for size in (4, 1)]
+            models = dict(zip("gd", map(keras.Sequential, networks), strict=True))
+            return models, [keras.optimizers.Adam(), keras.optimizers.Adam()]
+
+        def train(models, optimizers, wrap):
+            @wrap
+            @tf.function
+            def step(x, _):
+                with tf.GradientTape() as first, tf.GradientTape() as second:
+                    fake = models["d"](models["g"](tf.random.normal(x.shape)))
+                    real, ones = models["d"](x), tf.ones_like(fake)
+                    losses = entropy(ones, fake), entropy(ones, real) + entropy(0 * ones, fake)
+                pairs = zip((first, second), losses, models.values(), strict=True)
+                gradients = [tape.gradient(loss, model.weights) for tape, loss, model in pairs]
+                for at, model in enumerate(models.values()):
+                    optimizers[at].apply(gradients[at], model.weights)
+
+            feed(step)
+
+        run = compare(make, train)
+        assert sum(each.kind == "gradients" for each in run.stats.values()) == 4
 
     @each_keras
     def test_train_on_batch_under_xla(self, library):

@@ -68,6 +68,8 @@ class DataFlow:
     shapes: dict[str, Shape] = field(default_factory=dict)
     # The activation function that the model's code applies to a layer's output.
     followed_by: dict[str, str] = field(default_factory=dict)
+    # The one that a layer's own code applies last.
+    ends_with: dict[str, str] = field(default_factory=dict)
     # The layers that were called other than with `training=False`, as a teacher is.
     in_training: set[str] = field(default_factory=set)
 
@@ -110,6 +112,9 @@ def observed(visits: Sequence[Visit], inputs: dict[Hashable, str], graph: Tensor
         sources = nearest(found, max(MOST_SOURCES, len(visit.reads)))
         flow.calls.append(Call(visit.layer, sources or (likeliest,)))
         for node in visit.outputs:
+            is_computed = node not in made_by and any(True for _ in graph.parents(node))
+            if is_computed and (function := activation_named(graph.operation(node))):
+                flow.ends_with.setdefault(visit.layer, function)
             made_by[node], sources_of[node] = position, (position,)
         likeliest = position if all(map(graph.is_opaque, visit.outputs)) else first
         if visit.shape is not None:

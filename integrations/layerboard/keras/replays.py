@@ -9,13 +9,9 @@ from layerboard.keras_common.capture import Captured
 from layerboard.keras_common.engine import Arguments, Engine, Replay
 from layerboard.keras_common.sampler import Sampler
 from layerboard.keras_common.step_counter import StepCounter
+from layerboard.notices import REPLAY_HINT
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import Session
-
-_REMEDY = (
-    "What needs no replay is still logged. Pass replay=False to silence this, or strict=True to "
-    "see the traceback."
-)
 
 
 class Replays:
@@ -35,7 +31,7 @@ class Replays:
             failed_elsewhere, self.enabled, self._agreed = self.enabled, False, False
             if failed_elsewhere and self._engine.ranks.is_first:
                 self._notices.warn(
-                    f"a replay failed in another process, or that has no Board. {_REMEDY}"
+                    f"a replay failed in another process, or that has no Board. {REPLAY_HINT}"
                 )
 
     def report(self, step_failed: bool) -> None:
@@ -43,7 +39,7 @@ class Replays:
         if (error := self._error) is not None:
             self._error, self.enabled = None, step_failed
             if not step_failed:
-                self._notices.fail("replay a step", error, _REMEDY)
+                self._notices.fail("replay a step", error, REPLAY_HINT)
 
     def build(self, batch: Any, arguments: Arguments) -> None:
         with self._attempt():

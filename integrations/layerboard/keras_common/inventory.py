@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from layerboard.keras_common import modules
 from layerboard.keras_common.internals import Internals, is_from_keras
+from layerboard.model.flow import DataFlow
 from layerboard.model.layers import (
     ROOT,
     Layer,
     Parameter,
     ParameterId,
-    Shape,
     activation_named,
     kind_of,
 )
@@ -94,16 +94,16 @@ class Inventory:
         shapes = [tuple(each.variable.shape) for each in self.weights.values()]
         return [*shapes, *((each.kind, activation_of(each)) for each in self.entries.values())]
 
-    def describe(self, shapes: dict[str, Shape], followed_by: dict[str, str]) -> list[Layer]:
-        shown = shapes.keys() | self.with_inner_values
+    def describe(self, flow: DataFlow) -> list[Layer]:
+        shown = flow.shapes.keys() | self.with_inner_values
         return [
             Layer(
                 name=entry.name,
                 type=type(entry.layer).__name__,
                 kind=entry.kind,
-                activation=activation_of(entry),
-                followed_by=followed_by.get(entry.name),
-                output_shape=shapes.get(entry.name),
+                activation=activation_of(entry) or _seen_at_the_end_of(entry, flow),
+                followed_by=flow.followed_by.get(entry.name),
+                output_shape=flow.shapes.get(entry.name),
                 parameters=tuple(map(_describe, entry.weights)),
             )
             for entry in self.entries.values()
@@ -217,6 +217,12 @@ def _describe(weight: Weight) -> Parameter:
     variable = weight.variable
     shape = tuple(variable.shape)
     return Parameter(weight.id[1], shape, dtype_name(variable.dtype), weight.trainable)
+
+
+def _seen_at_the_end_of(entry: Entry, flow: DataFlow) -> str | None:
+    """A plain module declares no activation."""
+    is_plain = modules.is_plain_module(entry.layer) and not entry.has_sublayers
+    return flow.ends_with.get(entry.name) if is_plain else None
 
 
 def activation_of(entry: Entry) -> str | None:

@@ -160,7 +160,7 @@ class Sampler:
             if known != self._described:
                 self._described = known
                 flow = watched.flow or declared_flow(watched)
-                layers = watched.inventory.describe(flow.shapes, flow.followed_by)
+                layers = watched.inventory.describe(flow)
                 self._session.describe(layers, flow.calls)
         self._report_missing_shards(sample)
         sample.commit()

@@ -34,6 +34,8 @@ class Listener(Protocol):
 
     def between_calls(self) -> None: ...
 
+    def close(self, interrupted: bool) -> None: ...
+
 
 class _Thread(threading.local):
     is_in_optimizer = False
@@ -43,7 +45,7 @@ _thread = _Thread()
 _references: list[weakref.ref[Listener]] = []
 
 
-def listeners() -> list[Any]:
+def listeners() -> list[Listener]:
     return [each for reference in tuple(_references) if (each := reference())]
 
 

@@ -64,7 +64,7 @@ class Loop:
         self._sizes: dict[int, int] = {}
         self._now, self._leaders_pause = _Step(), 0
         self._ended: list[tuple[int, _Step]] = []
-        self.step = 0
+        self.step, self.has_seen_an_update = 0, False
 
     @property
     def next_step(self) -> int:
@@ -136,6 +136,7 @@ class Loop:
             self._now.loss = (self._now.loss or 0.0) + update.loss / self._micro_batches[0]
 
     def after(self, update: Update, replayed: bool = False) -> None:
+        self.has_seen_an_update = True
         self.add_loss(update)
         if not (site := update.site).is_last_replica:
             return

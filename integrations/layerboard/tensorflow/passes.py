@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tensorflow as tf
-from layerboard.backends.tensorflow.graph import OperationGraph
+from layerboard.backends.tensorflow.graph import EagerGraph, OperationGraph
 from layerboard.keras_common import modules, taps
 from layerboard.keras_common.capture import Capture, Captured
 from layerboard.keras_common.engine import Engine
@@ -43,8 +43,9 @@ class _Pass:
     runs_optimizer = True
 
     def __init__(self, watched: WatchedModel, engine: Engine) -> None:
-        self.graph, self._tensors = _current_graph(), OperationGraph()
+        self.graph = _current_graph()
         is_eager = self.graph is None
+        self._tensors = EagerGraph() if is_eager else OperationGraph()
 
         def keep(tensor: Any, unit_axis: int | None) -> Any:
             """An eager output is measured at once, so that it can be freed."""
@@ -63,6 +64,9 @@ class _Pass:
         with contextlib.ExitStack() as stack:
             stack.enter_context(taps.tapping((*self.capture.listeners, self), watched.library, ()))
             stack.enter_context(self.capture.inside(backward=False))
+            if isinstance(self._tensors, EagerGraph):
+                with watched.notices.guard("follow the data flow of an eager step"):
+                    stack.enter_context(self._tensors.recording())
             for each in classes:
                 if "__call__" in vars(each):
                     stack.enter_context(taps.patched(each, "__call__", taps.tap_layer))

@@ -18,8 +18,6 @@ from layerboard.tensors import Scalar
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_ATTRIBUTE = "_layerboard_follower"
-
 
 def watch(model: Any, optimizer: Any = None, **options: "Unpack[Keywords]") -> "Watcher":
     """Log every layer of `model` while `optimizer` trains it. The loop needs no change.
@@ -54,10 +52,8 @@ class Watcher(ClosableHandle):
         for earlier in hooks.listeners():
             if any(map(earlier.follows, optimizers)):
                 earlier.close(interrupted=True)
-        self._follower = follower = Follower(model, optimizers, self._session)
-        # This keeps it alive when the caller drops the watcher. Keras tracks what is assigned.
-        vars(optimizers[0])[_ATTRIBUTE] = follower
-        lifetime.at_exit(follower.close)
+        self._follower = Follower(model, optimizers, self._session)
+        lifetime.at_exit(self._follower.close)
 
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """A step with `jit_compile=True` that can be sampled. Call the result in its place.
@@ -74,11 +70,8 @@ class Watcher(ClosableHandle):
 
     def sample(self) -> None:
         """Sample the next step, whatever the schedule. With several processes, call it in all."""
-        if (follower := self._catch_up()) and self._session.started:
-            self._session.request_sample(follower.loop.next_step)
-            follower.plan()
-        else:
-            super().sample()
+        if self._follower:
+            self._follower.request_sample()
 
     def flush(self) -> None:
         """Wait until everything logged so far is in the file."""
@@ -93,7 +86,7 @@ class Watcher(ClosableHandle):
         follower = self._catch_up()
         super()._log(values, step)
         if follower:
-            follower.plan()  # a loss may have called for a sample
+            follower.bunches.plan()  # a loss may have called for a sample
 
     def _catch_up(self) -> Follower | None:
         if self._follower is None or self._follower.is_closed:
@@ -104,9 +97,6 @@ class Watcher(ClosableHandle):
     def _close(self, interrupted: bool) -> None:
         if follower := self._follower:
             self._follower = None
-            held = vars(follower.watched.optimizers.first)
-            if held.get(_ATTRIBUTE) is follower:
-                del held[_ATTRIBUTE]
             follower.close(interrupted)
         else:
             self._session.flush()

@@ -12,14 +12,10 @@ import tensorflow as tf
 from layerboard.backends.tensorflow import internals
 from layerboard.backends.tensorflow.replay import Saver, has_side_effects, uses_up_data
 from layerboard.keras_common.tensorflow_base import muting
+from layerboard.notices import REPLAY_HINT
 from layerboard.tensorflow.follower import Follower, Recorded
 from layerboard.tensorflow.loop import Site, Update
 from layerboard.tensorflow.passes import Tensors, Traced
-
-_REMEDY = (
-    "The weights and updates are still logged. Pass replay=False to silence this, or strict=True "
-    "to see the traceback."
-)
 
 
 def is_wrappable(step: Any) -> bool:
@@ -60,29 +56,26 @@ class Wrapped:
             self._site = self._trace_real_step(args, kwargs)
         seen, loss, failure = None, None, None
         with follower.guard:
-            if follower.may_be_due():
-                seen = []
+            if follower.bunches.may_be_due():
                 try:
                     seen, loss = self._replayed(args, kwargs) if self._replays else ([], None)
                 except Exception as error:
-                    failure = error
-            if follower.quiet_updates <= 0:
-                follower.loop.before(Update(self._site), seen, replayed=True)
+                    seen, failure = [], error
+            follower.bunches.before(Update(self._site), seen, replayed=True)
         del seen  # the real step needs the memory
-        follower.recorded, follower.records_tensors = [], False
+        follower.record([])
         try:
             result = self._step(*args, **kwargs)
         finally:
-            follower.recorded = None
+            follower.record(None)
         if failure:  # only now, as it is no fault of the replay's if the step fails too
             self._replays = False
-            follower.session.notices.fail("replay a step", failure, _REMEDY)
+            follower.session.notices.fail("replay a step", failure, REPLAY_HINT)
         with follower.guard:
             update = Update(self._site, self._loss_in(result, loss))
-            if follower.quiet_updates > 0:
-                follower.note(update)
+            if follower.bunches.note(update):
                 return result
-            follower.end_update(update, replayed=True)
+            follower.bunches.after(update, replayed=True)
         follower.session.deliver()
         return result
 
@@ -95,11 +88,11 @@ class Wrapped:
     @contextlib.contextmanager
     def _recording(self, with_tensors: bool) -> Iterator[list[Recorded]]:
         recorded: list[Recorded] = []
-        self._follower.recorded, self._follower.records_tensors = recorded, with_tensors
+        self._follower.record(recorded, with_tensors)
         try:
             yield recorded
         finally:
-            self._follower.recorded = None
+            self._follower.record(None)
 
     def _trace_real_step(self, args: Any, kwargs: Any) -> Site:
         """It goes first, to make its variables and draw its seeds as it would without us."""

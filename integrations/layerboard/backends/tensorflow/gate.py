@@ -10,6 +10,10 @@ import tensorflow as tf
 _HOST = "/CPU:0"
 _NOTHING = np.zeros(0)
 _WIDTH = 3
+# TensorFlow regroups a chain of these, which changes its rounding, unless a link has another use.
+_ARITHMETIC = frozenset(
+    {"Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Neg", "Cast", "Identity", "Reshape"}
+)
 
 
 class Gate:
@@ -57,8 +61,8 @@ class Gate:
     ) -> Any:
         """If `is_open`, call `on_open(rows, tensors)` for the next limits. Returns when it has.
 
-        What is computed just for `tensors` is computed only then. Those that are `needed` are about
-        to be used by others.
+        What is computed just for `tensors` is computed only then, and their last arithmetic is done
+        again. Those that are `needed` are about to be used by others.
         """
         leaves = tf.nest.flatten(tensors, expand_composites=True)
         # Only the form is kept, so that the graph's function does not hold the graph.
@@ -75,7 +79,7 @@ class Gate:
             return _NOTHING, np.array([_WIDTH * count, value], float)
 
         sent = list(filter(tf.is_tensor, leaves))
-        operations = _only_for(sent, tf.nest.flatten(needed, expand_composites=True))
+        operations = _to_copy(sent, tf.nest.flatten(needed, expand_composites=True))
 
         def opened() -> Any:
             with tf.device(_HOST):
@@ -91,15 +95,18 @@ class Gate:
             return tf.cond(is_open, opened, lambda: tf.constant(False))
 
 
-def _only_for(tensors: Sequence[Any], needed: Sequence[Any]) -> list[Any]:
-    """The stateless operations that serve nothing but these tensors, in the graph's order."""
+def _to_copy(tensors: Sequence[Any], needed: Sequence[Any]) -> list[Any]:
+    """The arithmetic that ends in these tensors, and what serves only them or that, in order."""
     wanted = {each.op for each in tensors if tf.is_symbolic_tensor(each)}
     kept = {each.op for each in needed if tf.is_symbolic_tensor(each)}
     found: dict[Any, None] = {}
     for op in reversed(tf.compat.v1.get_default_graph().get_operations()):
-        if op in wanted and op not in kept and op.inputs and not op.op_def.is_stateful:
+        if op in wanted and op.inputs and not op.op_def.is_stateful:
             is_call = any(each.type == "func" for each in op.op_def.attr)
-            if not is_call and all(x in found for each in op.outputs for x in each.consumers()):
+            has_other_uses = op in kept or any(
+                x not in found for each in op.outputs for x in each.consumers()
+            )
+            if op.type in _ARITHMETIC or not (is_call or has_other_uses):
                 found[op] = None
                 wanted.update(each.op for each in op.inputs)
     return list(reversed(found))
@@ -107,7 +114,8 @@ def _only_for(tensors: Sequence[Any], needed: Sequence[Any]) -> list[Any]:
 
 def _copied(operations: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
     """The tensors, from copies of these operations. TensorFlow drops the unused originals."""
-    graph, copies = tf.compat.v1.get_default_graph(), {}
+    graph = tf.compat.v1.get_default_graph()
+    copies: dict[Any, Any] = {}
     for op in operations:
         inputs = [copies.get(each.ref(), each) for each in op.inputs]
         types = [each.dtype for each in op.outputs]

@@ -1,6 +1,7 @@
 """Which of TensorFlow's tensors was computed from which."""
 
 from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -46,6 +47,33 @@ class OperationGraph(TensorGraph):
 
     def operation(self, node: Any) -> str:
         return str(node.deref().op.type)
+
+
+class EagerGraph(OperationGraph):
+    """Eager tensors keep no record, so this notes their operations while it is `recording`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[Hashable, tuple[str, list[Hashable]]] = {}
+
+    def recording(self) -> AbstractContextManager[None]:
+        return internals.hearing_of_operations(self._note)
+
+    def parents(self, node: Any) -> Iterable[Hashable]:
+        return self._made[node][1] if node in self._made else ()
+
+    def operation(self, node: Any) -> str:
+        return self._made[node][0]
+
+    def is_opaque(self, node: Any) -> bool:
+        return node not in self._made
+
+    def _note(self, operation: str, inputs: Any, outputs: Any) -> None:
+        read = () if operation in _SHAPE_OPERATIONS else inputs
+        made = str(operation), [self.node(each) for each in read if isinstance(each, tf.Tensor)]
+        for each in outputs if isinstance(outputs, list | tuple) else ():
+            if isinstance(each, tf.Tensor):
+                self._made.setdefault(self.node(each), made)
 
 
 def _graph_of(tensor: Any) -> Any:

@@ -40,6 +40,22 @@ def is_recorded(tensor: Any) -> bool:
     return bool(sys.modules["tensorflow.python.eager.record"].should_record_backprop([tensor]))
 
 
+@contextlib.contextmanager
+def hearing_of_operations(listener: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """It gets the type, inputs and outputs of each eager operation on this thread."""
+    callbacks = sys.modules["tensorflow.python.framework.op_callbacks"]
+
+    def callback(kind: str, inputs: Any, _: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+        if (args[1] if args[1:] else kwargs.get("graph")) is None:
+            listener(kind, inputs, outputs)
+
+    callbacks.add_op_callback(unconverted(callback))
+    try:
+        yield
+    finally:
+        callbacks.remove_op_callback(callback)
+
+
 def is_scratch(graph: Any) -> bool:
     """Whether Keras made this graph only to work out a layer's shapes."""
     return bool(graph.name.startswith("scratch_graph"))
