@@ -9,7 +9,7 @@ from tests.support.processes import ROOT
 
 def run_example(monkeypatch, *arguments):
     monkeypatch.setattr("sys.argv", ["example", *arguments])
-    runpy.run_path(ROOT / "examples/jax_digits.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/jax_digits.py"), run_name="__main__")
 
 
 def test_the_example_learns_and_logs_every_layer(monkeypatch):

@@ -141,7 +141,7 @@ class TestNnx:
             return state
 
         run = compare(step, lambda: (*training.nnx_pair(), nnx.metrics.Average()), BATCHES, call)
-        assert_step(run, 1, EXPECTED[1])
+        assert_true_values(run)
 
     def test_twins_are_told_apart_and_a_teacher_is_left_out(self):
         @nnx.jit
@@ -337,7 +337,8 @@ class TestDevices:
             return jax.tree.map(lambda x: jnp.stack([x, x]), linen_state())
 
         batches = jax.tree.map(lambda x: x.reshape(2, BATCH // 2, -1), BATCHES)
-        assert_true_values(compare(step, make, batches))
+        assert_true_values(run := compare(step, make, batches))
+        assert_logged(run, "(data)/targets", 0, BATCHES[0][1])
 
 
 class TestWrongUse:

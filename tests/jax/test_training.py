@@ -1,6 +1,7 @@
 """Steps, optimizers and findings."""
 
 import gc
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
 
 import layerboard
 from layerboard import LayerboardWarning
@@ -112,18 +114,72 @@ class TestSteps:
             [each["loss"] for each in EXPECTED[:3]], rel=1e-4
         )
 
+    def test_a_loss_that_is_not_returned_is_known_at_samples(self):
+        run = compare(jax.jit(lambda *args: linen_step(*args)[:1]), linen_state, BATCHES, every=2)
+        losses = {step: EXPECTED[step]["loss"] for step in (0, 2)}
+        assert scalars_of(run, "layerboard/loss") == pytest.approx(losses, rel=1e-4)
+        assert run._tables[0].facts.losses[0].function == "squared"
+
+    @pytest.mark.parametrize(("donated", "known"), [((), (0, 1, 2)), (2, (0,))])
+    def test_a_loss_that_goes_into_an_nnx_metric(self, donated, known):
+        @nnx.jit(donate_argnums=donated)
+        def step(model, optimizer, metrics, x, y):
+            metrics.update(loss=training.nnx_step(model, optimizer, x, y), size=x.std())
+
+        average = nnx.metrics.Average
+        metrics = nnx.MultiMetric(size=average("size"), loss=average("loss"))
+        pair = training.nnx_pair()
+        with watch(step, logdir="run", strict=True, every=50) as watcher:
+            for at, batch in enumerate(BATCHES):
+                if at == 2:
+                    metrics.reset()
+                watcher(*pair, metrics, *batch)
+        losses = {at: EXPECTED[at]["loss"] for at in known}
+        assert scalars_of(layerboard.read("run"), "layerboard/loss") == pytest.approx(losses, 1e-4)
+
+    def test_a_network_outside_the_first_argument_gets_a_notice(self):
+        @jax.jit
+        def step(state, other, x, y):
+            other, _ = linen_step(other, 2 * x, y)
+            # As a generator's loss depends on the critic that has just been updated.
+            return *linen_step(state, x, y + 0 * training.forward(other.params, x)), other
+
+        with (
+            pytest.warns(LayerboardWarning, match="not in its first argument"),
+            watch(step, logdir="run") as watcher,
+        ):
+            watcher(linen_state(), linen_state(), *BATCHES[0])
+        run, tag = layerboard.read("run"), "hidden/weights/gradients"
+        assert_logged(run, tag, 0, EXPECTED[0][tag])
+        assert len(run._tables[0].facts.groups) == 1
+
+    def test_a_step_that_is_given_its_gradients_logs_them_and_says_what_it_lacks(self):
+        step = jax.jit(lambda state, gradients: (state.apply_gradients(grads=gradients),))
+        gradients = training.parameters(PROBLEM)
+        with pytest.warns(LayerboardWarning, match="does not compute its own gradients"):
+            run = compare(step, linen_state, [(gradients,)])
+        assert_logged(run, "hidden/weights/gradients", 0, gradients["hidden"]["kernel"])
+
 
 class TestOptimizers:
     @pytest.mark.parametrize("is_injected", [False, True])
-    def test_a_scheduled_rate(self, is_injected):
+    def test_a_scheduled_rate_is_known_between_samples(self, is_injected):
         adamw = optax.inject_hyperparams(optax.adamw) if is_injected else optax.adamw
         tx = optax.chain(
             optax.clip(1.0), adamw(optax.linear_schedule(0.01, 0, 4), weight_decay=0.2)
         )
-        run = compare(STEP, lambda: linen_state(tx=tx), BATCHES, every=1 if is_injected else 2)
+        run = compare(STEP, lambda: linen_state(tx=tx), BATCHES, every=50)
         rates = run.scalars["layerboard/learning_rate"].values
         assert rates == pytest.approx([0.01, 0.0075, 0.005])
         assert is_injected or run._tables[0].facts.groups[0].weight_decay == 0.2
+
+    def test_each_part_of_a_partition_has_its_rate(self):
+        parts = {"body": optax.sgd(optax.linear_schedule(0.01, 0, 4)), "head": optax.adam(0.02)}
+        tx = optax.partition(parts, {"hidden": "body", "output": "head"})
+        run = compare(STEP, lambda: linen_state(tx=tx), BATCHES, every=50)
+        body, head = (scalars_of(run, f"layerboard/learning_rate/{each}") for each in parts)
+        assert body == pytest.approx({0: 0.01, 1: 0.0075, 2: 0.005})
+        assert head == pytest.approx(dict.fromkeys(range(3), 0.02))
 
     def test_micro_batches_that_are_summed(self):
         tx = optax.MultiSteps(optax.sgd(LEARNING_RATE), 2, use_grad_mean=False)
@@ -137,12 +193,26 @@ class TestOptimizers:
         @jax.jit
         def step(state, factor):
             def loss_of(params):
-                return factor * state.apply_fn({"params": params}, BATCHES[0][0]).sum()
+                outputs = state.apply_fn({"params": params}, BATCHES[0][0])
+                return jnp.sqrt(factor * jnp.mean(outputs**2))  # whose slope at 0 is infinite
 
             return (state.apply_gradients(grads=jax.grad(loss_of)(state.params)),)
 
-        run = compare(step, lambda: linen_state(tx=tx), [(0.01,), (np.inf,), (0.01,)])
+        run = compare(step, lambda: linen_state(tx=tx), [(0.01,), (0.0,), (0.01,)])
         assert [table.facts.skipped for table in run._tables] == [False, True, False, False]
+
+    def test_a_dynamic_scale_is_in_neither_the_gradients_nor_the_loss(self):
+        @jax.jit
+        def step(state, scale, x, y):
+            def loss_of(params):
+                return training.squared_error(state.apply_fn({"params": params}, x), y)
+
+            *_, gradients = scale.value_and_grad(loss_of)(state.params)
+            return (state.apply_gradients(grads=gradients),)
+
+        run = compare(step, linen_state, [(DynamicScale(), *BATCHES[0])])
+        assert_logged(run, "hidden/weights/gradients", 0, EXPECTED[0]["hidden/weights/gradients"])
+        assert "layerboard/loss" not in run.scalars
 
     def test_the_further_kinds(self):
         tx = optax.sgd(LEARNING_RATE, momentum=0.5)
@@ -224,7 +294,46 @@ class TestFindings:
             run = classify(Classifier(nnx.relu, bias=-20.0), 10)
         assert [(each.rule, each.layer) for each in run.findings] == [("dead-units", "second")]
 
+    def test_a_layer_that_ends_in_a_function_has_that_activation(self):
+        class Rectified(nnx.Linear):
+            def __call__(self, x):
+                return nnx.relu(super().__call__(x) - 20)
+
+        model = Classifier(lambda x: x)
+        model.second = Rectified(32, 32, rngs=nnx.Rngs(1))
+        with pytest.warns(LayerboardWarning):
+            run = classify(model, 10)
+        assert [each.activation for each in run.layers] == [None, "relu", None]
+        assert [(each.rule, each.layer) for each in run.findings] == [("dead-units", "second")]
+
+    def test_an_update_that_is_thrown_away(self):
+        step = jax.jit(lambda state, *batch: (state, linen_step(state, *batch)[1]))
+        with pytest.warns(LayerboardWarning):
+            run = compare(step, linen_state, BATCHES * 3)
+        assert [each.rule for each in run.findings] == ["not-updated"]
+
     def test_a_softmax_before_a_loss_of_logits(self):
         with pytest.warns(LayerboardWarning):
             run = classify(Classifier(nnx.relu, last=nnx.softmax), 10)
         assert [each.rule for each in run.findings] == ["output-mismatch"]
+
+    @pytest.mark.parametrize("forgets", [False, True])
+    def test_a_model_that_is_left_in_eval_mode(self, forgets):
+        model, optimizer = training.nnx_pair(Problem(noisy=True))
+        step = nnx.jit(training.nnx_step)
+        caught = pytest.warns(LayerboardWarning, match="model.train") if forgets else nullcontext()
+        with caught, watch(step, logdir="run", strict=True, every=1) as watcher:
+            for at in range(4):
+                if not (at and forgets):
+                    model.train()
+                watcher(model, optimizer, *PROBLEM.batch(at))
+                model.eval()
+        assert [each.rule for each in watcher.findings] == ["wrong-mode"] * forgets
+
+    def test_a_leap_of_the_loss_between_samples_sets_off_a_burst(self):
+        state = linen_state()
+        with watch(STEP, logdir="run", strict=True, budget=None, ignore="loss-spike") as watcher:
+            for at in range(80):
+                x, y = PROBLEM.batch(at)
+                state, _ = jax.block_until_ready(watcher(state, x, y + 9 * (at == 70)))
+        assert {73, 74, 75} <= set(steps_of())

@@ -1,13 +1,14 @@
 """A model's layers and parameters, named by their paths in its tree."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from layerboard.jax.trees import Path, Shapes, shapes_of
 from layerboard.model.flow import DataFlow
 from layerboard.model.layers import ROOT, Layer, Parameter, ParameterId, activation_named, kind_of
+from layerboard.model.setup import Group
 from layerboard.session.selection import Selection
 
 _KINDS = {
@@ -45,7 +46,11 @@ class Inventory:
     # Of the modules that were called: the class, and whether it called others.
     modules: dict[Path, tuple[type, bool]] = field(default_factory=dict)
     flow: DataFlow = field(default_factory=DataFlow)
-    frozen: Collection[Path] = ()
+    frozen: set[Path] = field(default_factory=set)
+    # For each call of an optimizer, the weights that it is for.
+    groups: list[tuple[Group, list[Path]]] = field(default_factory=list)
+    # By name, whether each layer that has modes is in train mode.
+    modes: dict[str, bool] = field(default_factory=dict)
     # The layers that have a tap or an attention.
     with_inner_values: set[Path] = field(default_factory=set)
     _admitted: dict[Path, bool] = field(default_factory=dict)
@@ -75,11 +80,12 @@ class Inventory:
         if path not in self.modules:
             return Layer(name, "Parameters", parameters=tuple(parameters))
         module_class, is_block = self.modules[path]
+        own = self.flow.ends_with.get(name) if parameters else None
         return Layer(
             name,
             module_class.__name__,
             kind_of_module(module_class, is_block),
-            activation=None if is_block else activation_named(module_class.__name__),
+            activation=None if is_block else activation_named(module_class.__name__) or own,
             followed_by=self.flow.followed_by.get(name),
             output_shape=self.flow.shapes.get(name),
             parameters=tuple(parameters),

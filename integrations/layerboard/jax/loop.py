@@ -1,19 +1,18 @@
 """Following the calls of a step: counting them without waiting, and sampling those that are due."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 import jax
 from layerboard.backends.jax.ranks import JaxRanks
-from layerboard.jax import trees
-from layerboard.jax.capture import Capture, Captured
-from layerboard.jax.replay import Arguments, Replay, view_of
+from layerboard.jax import internals, trees
+from layerboard.jax.capture import Captured, Shown
+from layerboard.jax.losses import Losses
+from layerboard.jax.replay import Replay, view_of
 from layerboard.jax.sampler import Sampler
+from layerboard.jax.trees import Arguments
+from layerboard.notices import REPLAY_HINT
 from layerboard.session.session import RunIdentity, Session
-from layerboard.tensors import Pending
 
 _EXPECTED = (
     "watch() expects a step whose first argument is the model: a Flax NNX module, a TrainState, "
@@ -22,10 +21,6 @@ _EXPECTED = (
 _NOT_RETURNED = (
     f"{_EXPECTED}. The step must return the updated one, unless it is an NNX module, but this "
     "step returns"
-)
-_REMEDY = (
-    "The weights and updates are still logged. Pass replay=False to silence this, or strict=True "
-    "to see the traceback."
 )
 _WITHOUT_REPLAY = {"weights", "updates", "buffers"}
 
@@ -42,43 +37,39 @@ class Loop:
         self._position = self.step = 0
         # Under `optax.MultiSteps`: the calls of this step so far, and those that the last one took.
         self._accumulates, self._calls, self._calls_per_step = False, 0, 0
-        self._losses: list[Any] = []
+        self._losses = Losses()
         # The latest model and result. Until the first call has returned, the model's shapes.
         self._model: Any = None
         self._result: Any = None
         self._shapes: Any = None
-        # Where the result has them. The model may be changed in place instead.
+        # Where the result has it. None if it is changed in place.
         self._model_keys: trees.Keys | None = None
-        self._loss_keys: trees.Keys | None = None
-        self._capture: Capture | None = None
+        self._shown: Shown | None = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = args, kwargs
         model = args[self._position] if len(args) > self._position else None
-        if model is not self._model or model is None:
-            if self._model is None:
-                model = self._begin((args, kwargs))
-            elif not self._goes_on_with(model, (args, kwargs)):
-                return self._function(*args, **kwargs)
-        failure = None
+        if self._model is None:
+            model = self._begin(arguments)
+        elif model is not self._model and not self._goes_on_with(model, arguments):
+            return self._function(*args, **kwargs)
         is_due = self._sampler.is_open or (not self._calls and self._session.is_due(self.step))
-        if is_due:
-            replayed, failure = self._replayed((args, kwargs))
-            with self._guard:
-                self._sampler.before_call(self.step, self._view(model), replayed)
-            del replayed  # the real step needs the memory
+        replayed_loss, failure = self._sample(model, arguments) if is_due else (None, None)
+        self._losses.before_call(arguments)
         try:
             result = self._function(*args, **kwargs)
+            if failure:  # only now, as it is no fault of the replay's if the step fails too
+                self._replays = False
+                self._session.notices.fail("replay a step", failure, REPLAY_HINT)
+            if self._shapes is not None:
+                self._look_into(model, result)
         except BaseException:
             self._sampler.drop()
             raise
-        if failure:  # only now, as it is no fault of the replay's if the step fails too
-            self._replays = False
-            self._session.notices.fail("replay a step", failure, _REMEDY)
-        if self._shapes is not None:
-            self._look_into(model, result)
         step = self.step
         with self._guard:
-            self._after_call(model, (args, kwargs), result, is_due)
+            self._losses.after_call(arguments, result, replayed_loss)
+            self._after_call(model, arguments, result, is_due)
         if self.step != step:
             self._session.end_step(step)
         return result
@@ -89,7 +80,7 @@ class Loop:
             with self._session.notices.guard("log the final weights"):
                 # Another function may have taken the arrays, as a failed step may have.
                 weights = trees.tensors_of(self._model).weights.values()
-                if not any(isinstance(x, jax.Array) and x.is_deleted() for x in weights):
+                if not any(map(trees.is_deleted, weights)):
                     self._sampler.write_final_weights(self.step, self._view(self._model))
                 elif not interrupted:
                     raise RuntimeError("they were donated to another function before `close`")
@@ -99,12 +90,12 @@ class Loop:
     def _begin(self, arguments: Arguments) -> Any:
         args, _ = arguments
         # NNX's functional style passes the model's structure first, and then its state.
-        self._position = int(len(args) > 1 and isinstance(args[0], trees.nnx_types("GraphDef")))
+        self._position = int(len(args) > 1 and isinstance(args[0], internals.nnx_types("GraphDef")))
         model = args[self._position] if args else None
         if not (weights := trees.tensors_of(model).weights):
             got = f"a {type(model).__name__} with no weights" if args else "no positional argument"
             raise TypeError(f"{_EXPECTED}. It got {got}.")
-        if _is_traced(weights):
+        if any(isinstance(each, jax.core.Tracer) for each in weights.values()):
             raise TypeError(
                 "the watched step is being traced. Watch the outermost function, as in "
                 "watch(jax.jit(step)), and call it from Python."
@@ -114,7 +105,8 @@ class Loop:
         self.step = start if start is not None else int(count.updates) if count else 0
         self._accumulates = count is not None and count.micro_batches is not None
         self._calls = int(count.micro_batches) if count and self._accumulates else 0
-        self._shapes, self._losses = trees.shapes_of(weights), []
+        self._shapes, self._sampler.rates_end = trees.shapes_of(weights), 0
+        self._losses.begin(arguments)
         identity = RunIdentity(structure=[x.shape for x in self._view(weights).values()])
         self._session.start(self.step, JaxRanks(), identity)
         return model
@@ -128,9 +120,9 @@ class Loop:
             if leaves[0] is jax.tree.leaves(self._model)[0] and self._model_keys is not None:
                 return True
             count, last = trees.count_of(arguments), trees.count_of(self._result)
-            if count is None or not _is_ready(count.updates):
+            if count is None or not _is_at_hand(count.updates):
                 return True
-            if last and _is_ready(last.updates) and int(last.updates) == int(count.updates):
+            if last and _is_at_hand(last.updates) and int(last.updates) == int(count.updates):
                 return True
             if int(count.updates) < self.step:
                 self.end()
@@ -138,81 +130,68 @@ class Loop:
                 self._begin(arguments)
         return True
 
-    def _replayed(self, arguments: Arguments) -> tuple[tuple[Capture, Captured] | None, Any]:
-        session = self._session
-        is_needed = self._capture is None or not _WITHOUT_REPLAY.issuperset(session.options.kinds)
-        if not (self._replays and is_needed):
-            return None, None
-        self._replay = self._replay or Replay(self._function, self._position, session)
-        try:
-            capture, captured = self._replay(arguments)
-        except Exception as error:
-            return None, error
-        if self._capture and self._capture.inventory.frozen != capture.inventory.frozen:
-            session.training_changed(self.step)
-        self._capture, self._loss_keys = capture, capture.loss_keys
-        return (capture, captured), None
+    def _sample(self, model: Any, arguments: Arguments) -> tuple[Any, Exception | None]:
+        """Returns the replay's loss or its failure, and nothing that takes the step's memory."""
+        captured, failure = None, None
+        is_needed = not (self._shown and _WITHOUT_REPLAY.issuperset(self._session.options.kinds))
+        if self._replays and is_needed:
+            try:
+                captured = self._replayed(arguments)
+            except Exception as error:
+                failure = error
+        with self._guard:
+            self._sampler.before_call(self.step, self._view(model), captured)
+        return captured and captured.loss, failure
+
+    def _replayed(self, arguments: Arguments) -> Captured:
+        self._replay = self._replay or Replay(self._function, self._position, self._session)
+        captured = self._replay(arguments)
+        if self._shown and self._shown.inventory.frozen != captured.shown.inventory.frozen:
+            self._session.training_changed(self.step)
+        self._shown, self._losses.keys = captured.shown, captured.shown.loss_keys
+        return captured
 
     def _look_into(self, model: Any, result: Any) -> None:
         """Find the model and the loss in the first result."""
         shapes, self._shapes = self._shapes, None
         self._model_keys = trees.keys_of_successor(result, shapes)
-        if self._capture and self._capture.returns_gradients:
-            self._sampler.drop()
+        if self._shown and self._shown.returns_gradients:
             raise TypeError(f"{_NOT_RETURNED} gradients in its place. Move the update into it.")
         if self._model_keys is None and not trees.is_changed_in_place(model):
-            self._sampler.drop()
             raise TypeError(f"{_NOT_RETURNED} nothing like its first argument.")
-        if self._capture is None:
-            self._loss_keys = trees.keys_of_loss(list(trees.scalars_of(self._view(result))))
+        if self._shown is None:
+            self._losses.keys = trees.keys_of_loss(list(trees.scalars_of(self._view(result))))
 
     def _after_call(self, model: Any, arguments: Arguments, result: Any, is_due: bool) -> None:
         session, step, keys = self._session, self.step, self._model_keys
         self._model, self._result = model if keys is None else trees.part_at(result, keys), result
-        if self._loss_keys is not None:
-            self._losses.append(trees.part_at(result, self._loss_keys))
         state = arguments if keys is None else result
         self._calls += 1
-        if not self._accumulates:
-            self.step, self._calls = step + 1, 0
-        elif not self._count_micro_batch(state, is_due):
+        if self._accumulates and not self._has_updated(state, is_due):
             return
-        session.step, losses, self._losses = step, self._losses, []
+        session.step, self.step, self._calls = step, step + 1, 0
         if is_due:
             guards = trees.nodes_named(state, "ApplyIfFiniteState", "DynamicScale")
             self._sampler.end(self._view(self._model), skips_overflow=bool(guards))
-        if losses:
-            is_ready, fetch = getattr(losses[-1], "is_ready", lambda: True), partial(_mean, losses)
-            session.loss(step, fetch() if is_ready() else Pending(is_ready, fetch))
+        if (loss := self._losses.take()) is not None:
+            session.loss(step, loss)
         if step < self._sampler.rates_end:
             session.rates(step, self._sampler.rates_at(step))
 
-    def _count_micro_batch(self, state: Any, is_due: bool) -> bool:
-        """Whether it has ended a step. The state is asked only in a sample, or just before one."""
+    def _has_updated(self, state: Any, is_due: bool) -> bool:
+        """After a micro-batch. The state is asked only in a sample, or just before one."""
         if self._calls_per_step and not is_due:
             if self._calls < self._calls_per_step:
                 return False
             if self._session.next_due(self.step + 1) > self.step + 1:
-                self.step, self._calls = self.step + 1, 0
                 return True
         count = trees.count_of(self._view(state))
         if count and int(count.micro_batches):
             self._calls = int(count.micro_batches)
             return False
-        self.step, self._calls, self._calls_per_step = self.step + 1, 0, self._calls
+        self._calls_per_step = self._calls
         return True
 
 
-def _is_traced(weights: dict[trees.Path, Any]) -> bool:
-    return any(isinstance(each, jax.core.Tracer) for each in weights.values())
-
-
-def _is_ready(value: Any) -> bool:
-    return not hasattr(value, "is_ready") or (not value.is_deleted() and value.is_ready())
-
-
-def _mean(losses: Sequence[Any]) -> float:
-    """Of micro-batches, and of the devices of a `pmap`."""
-    if len(losses) == 1 and not (loss := np.asarray(losses[0])).ndim:
-        return float(loss)  # several times as quick as an array's own `float`
-    return float(np.mean(np.asarray(losses), dtype=float))
+def _is_at_hand(value: Any) -> bool:
+    return not trees.is_deleted(value) and trees.is_ready(value)

@@ -1,19 +1,22 @@
 """Filling one sample, from the first micro-batch of a step to its update."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from layerboard.backends.jax.meter import Meter
 from layerboard.jax import trees
-from layerboard.jax.capture import Capture, Captured
+from layerboard.jax.capture import Captured
 from layerboard.jax.inventory import Inventory
-from layerboard.model.names import numbered
-from layerboard.model.setup import Group
+from layerboard.jax.traced import Tensor
+from layerboard.model.arrays import Array
+from layerboard.model.layers import ParameterId
 from layerboard.session.batches import LossCall
 from layerboard.session.sample import NormPart, SampleBuilder
 from layerboard.session.session import Session
+
+_Logged = dict[trees.Path, ParameterId]
 
 
 class Sampler:
@@ -22,31 +25,35 @@ class Sampler:
         self._inventory = Inventory(session.selection)
         self._described: object = None
         self._sample: SampleBuilder | None = None
-        # By optimizer, the rates from the latest sample on, and the step before which they end.
-        self._rates: dict[str, list[float]] = {}
+        # The rates from the latest sample on, as far as they are known ahead.
+        self._rates: dict[str, Array] = {}
         self._rates_start = self.rates_end = 0
 
     def rates_at(self, step: int) -> dict[str, float]:
         at = step - self._rates_start
-        return {name: each[at] for name, each in self._rates.items() if at >= 0}
+        return {name: each.item(min(at, len(each) - 1)) for name, each in self._rates.items()}
 
     @property
     def is_open(self) -> bool:
         return self._sample is not None
 
-    def before_call(self, step: int, model: Any, replay: tuple[Capture, Captured] | None) -> None:
+    def before_call(self, step: int, model: Any, captured: Captured | None) -> None:
         """Call for each micro-batch, before the step may donate the model's arrays."""
-        if replay:
-            self._inventory = replay[0].inventory
+        if captured:
+            self._inventory = captured.shown.inventory
         weights, buffers = trees.tensors_of(model)
+        logged = self._inventory.logged(weights)
         if (sample := self._sample) is None:
             sample = self._sample = self._open(step, weights)
             for path, key in self._inventory.logged(buffers).items():
                 sample.add("buffers", key, buffers[path])
-            if replay:
-                self._add_batch(sample, *replay)
-        if replay:
-            self._add_replay(sample, weights, *replay)
+            if captured:
+                _add_batch(sample, captured)
+                self._add_optimizers(sample, captured, logged)
+                _add_modes(sample, self._inventory.modes)
+        if captured:
+            _add_tensors(sample, captured.tensors)
+            self._add_gradients(sample, captured, logged)
 
     def end(self, model: Any, skips_overflow: bool) -> None:
         if sample := self.drop():
@@ -75,55 +82,61 @@ class Sampler:
         sample.before_update((key, weights[x], x not in inventory.frozen) for x, key in logged)
         return sample
 
-    def _add_batch(self, sample: SampleBuilder, capture: Capture, captured: Captured) -> None:
-        sample.add_inputs(map(_sliceable, captured.inputs))
-        sample.add_targets(captured.targets)
-        if captured.loss:
-            predictions, value, targets = map(_sliceable, (*captured.loss, *captured.targets))
-            layer, function = capture.origin
-            sample.add_loss(
-                LossCall(
-                    "the loss", predictions, targets, value=value, layer=layer, activation=function
-                )
-            )
-
-    def _add_replay(
-        self, sample: SampleBuilder, weights: Any, capture: Capture, captured: Captured
-    ) -> None:
-        parts: list[Any] = []
-        for (kind, key), tensor in zip(capture.keys, captured.tensors, strict=True):
-            if kind == "attention":
-                parts.append(tensor)
-                if key[1] == "queries":  # the last of a call's three
-                    sample.add_attention(
-                        key[0], parts[-3], parts[-2], np.asarray(tensor).sum(), replayed=True
-                    )
-                continue
-            has_units = kind == "activations" and tensor.ndim > 1
-            sample.add(kind, key, tensor, tensor.ndim - 1 if has_units else None, replayed=True)
-        # A later micro-batch's gradients include those before it.
-        sample.forget("gradients")
-        logged, readings = capture.inventory.logged(weights), []
+    def _add_gradients(self, sample: SampleBuilder, captured: Captured, logged: _Logged) -> None:
+        sample.forget("gradients")  # a later micro-batch's include those before it
+        readings = []
         for path, gradient in captured.gradients.items():
             reading = None if gradient is None else self._meter.measure(gradient)
             readings += [reading] if reading else []
             if path in logged:
                 sample.add("gradients", logged[path], reading, replayed=True)
-        facts = sample.facts
-        facts.clipping, sample.groups = "before", []
+        sample.facts.clipping = "before"
         sample.add_to_norm(NormPart(readings, before_clipping=True))
-        rates = [np.asarray(each).tolist() for each in captured.rates]
-        for (label, paths), (rate, *_) in zip(capture.updates, rates, strict=True):
-            name, *decay = label.detail
-            group = Group(name, None if math.isnan(rate) else rate, *decay)
+
+    def _add_optimizers(self, sample: SampleBuilder, captured: Captured, logged: _Logged) -> None:
+        rates = {x.key: values for x in captured.rates if (values := np.asarray(x.value))[0] >= 0}
+        for place, (group, paths) in enumerate(self._inventory.groups):
+            own = [values.item(0) for (_, at), values in rates.items() if at == place]
+            group = replace(group, learning_rate=own[0] if len(own) == 1 else None)
             sample.add_group(group, [logged[each] for each in paths if each in logged])
-        names = numbered(group.optimizer for group, _ in sample.groups)
-        self._rates = {name: each for name, each in zip(names, rates, strict=True) if each[0] >= 0}
+        self._rates = {name: values for (name, _), values in rates.items()}
         self._rates_start = sample.step
-        self.rates_end = sample.step + min(map(len, self._rates.values()), default=0)
-        if sample.groups:
-            facts.learning_rate = sample.groups[0][0].learning_rate
-            facts.has_other_optimizers = len(sample.groups) > 1
+        self.rates_end = sample.step + max(map(len, rates.values()), default=0)
+        sample.facts.learning_rate = next(iter(self.rates_at(sample.step).values()), None)
+        sample.facts.has_other_optimizers = len(sample.groups) > 1
+
+
+def _add_batch(sample: SampleBuilder, captured: Captured) -> None:
+    sample.add_inputs(map(_sliceable, captured.inputs))
+    sample.add_targets(captured.targets)
+    if captured.predictions is not None:
+        pair = map(_sliceable, (captured.predictions, captured.targets[0]))
+        layer, function = captured.shown.origin
+        call = LossCall("the loss", next(pair), next(pair), value=captured.loss)
+        sample.add_loss(call._replace(layer=layer, activation=function))
+
+
+def _add_modes(sample: SampleBuilder, modes: dict[str, bool]) -> None:
+    facts = sample.facts
+    facts.layers_in_train_mode = [name for name, is_training in modes.items() if is_training]
+    facts.layers_in_eval_mode = [name for name, is_training in modes.items() if not is_training]
+    facts.model_in_train_mode = any(modes.values()) if modes else None
+
+
+def _add_tensors(sample: SampleBuilder, tensors: list[Tensor]) -> None:
+    attention = {}
+    for each in tensors:
+        if each.kind != "attention":
+            has_units = each.kind == "activations" and each.value.ndim > 1
+            unit_axis = each.value.ndim - 1 if has_units else None
+            sample.add(each.kind, each.key, each.value, unit_axis, replayed=True)
+            continue
+        layer, part = each.key
+        attention[part] = each.value
+        if part == "queries":  # the last of a call's three
+            logits, entropy = attention["logits"], attention["entropy"]
+            queries = np.asarray(each.value).sum()
+            sample.add_attention(layer, logits, entropy, queries, replayed=True)
 
 
 def _sliceable(array: Any) -> Any:

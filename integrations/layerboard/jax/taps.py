@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import jax
 from jax.tree_util import tree_flatten_with_path, tree_map_with_path
 from layerboard.backends.device import attention_calls as attention
 from layerboard.backends.device.attention import Attention
+from layerboard.backends.jax.internals import apart_from_other_traces, hearing_of_losses
 from layerboard.backends.jax.marks import mark, mark_aside
 from layerboard.backends.jax.ops import LIBRARY
 from layerboard.backends.patches import patched
@@ -22,11 +24,12 @@ from layerboard.jax.inventory import kind_of_module
 from layerboard.jax.trees import Path
 from layerboard.tapping import listening
 
-# JAX's caches tell its values apart. So a jitted function runs its Python again for us, and the
-# real step never meets a trace with marks. It is set per thread.
-_kinds: Any = jax.make_user_context(default_value=None)
+# Set on the thread that traces for us. The patches are seen by all threads.
+_is_tracing = ContextVar("is_tracing", default=False)
 _serial = itertools.count()
-_RATES_AHEAD = 1_000
+# A schedule is worked out for so many steps from each sample on.
+_RATES_AHEAD = 10_000
+_SCHEDULED, _INJECTED = "ScaleByScheduleState", "InjectStatefulHyperparamsState"
 
 
 class ModuleLabel(NamedTuple):
@@ -42,6 +45,12 @@ class ModuleLabel(NamedTuple):
     is_block: bool = False
     # The path of one of its weights from the module on, by which its place in the model is found.
     weight: Path | None = None
+    # None for a module that has no modes.
+    is_training: bool | None = None
+
+
+class LossLabel(NamedTuple):
+    """Of a number that `jax.grad` differentiates."""
 
 
 class UpdateLabel(NamedTuple):
@@ -68,14 +77,17 @@ class _Call:
 def tapping(kinds: Collection[str]) -> Iterator[None]:
     taps = _Taps(kinds)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_kinds(tuple(kinds)))
+        stack.callback(_is_tracing.reset, _is_tracing.set(True))
+        # A jitted function runs its Python again for us, and the real step never meets our marks.
+        stack.enter_context(apart_from_other_traces(",".join(kinds)))
+        stack.enter_context(hearing_of_losses(taps.on_loss))
         stack.enter_context(listening(taps.on_tap))
         if "attention" in kinds:
             stack.enter_context(patched(jax.nn, "softmax", taps.around_softmax))
             stack.enter_context(patched(jax.nn, "dot_product_attention", taps.around_attention))
         if linen := sys.modules.get("flax.linen"):
             stack.enter_context(linen.intercept_methods(taps.on_linen))
-        for each in _subclasses(trees.nnx_types("Module")):
+        for each in _subclasses(internals.nnx_types("Module")):
             if "__call__" in vars(each):
                 stack.enter_context(patched(each, "__call__", taps.around_nnx))
         if optax := sys.modules.get("optax"):
@@ -104,12 +116,12 @@ class _Taps:
     def around_nnx(self, original: Any) -> Any:
         @functools.wraps(original)
         def tapped(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if _kinds.value is None:
+            if not _is_tracing.get():
                 return original(module, *args, **kwargs)
             if self._calls and id(module) in (outer := self._calls[-1]).paths:
                 this = _Call(module, outer.root, outer.paths[id(module)], outer.paths)
             else:  # the model, or a copy of a part of it, which each transform makes
-                inside = sys.modules["flax.nnx"].iter_modules(module)
+                inside = internals.modules_in(module)
                 paths = {id(each): tuple(map(str, path)) for path, each in inside}
                 this = _Call(module, next(_serial), (), paths)
             call = functools.partial(original, module)
@@ -118,8 +130,12 @@ class _Taps:
         return tapped
 
     def on_tap(self, name: str, value: Any) -> None:
-        for each in jax.tree.leaves(value) if _kinds.value is not None else ():
+        for each in jax.tree.leaves(value) if _is_tracing.get() else ():
             self._mark_inner("taps", name, each)
+
+    def on_loss(self, loss: Any) -> None:
+        if _is_tracing.get() and not self._is_in_update:
+            mark_aside(loss, LossLabel())
 
     def around_softmax(self, original: Any) -> Any:
         def softmax(x: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +150,7 @@ class _Taps:
         def fused(
             query: Any, key: Any, value: Any, bias: Any = None, mask: Any = None, **rest: Any
         ) -> Any:
-            if _kinds.value is not None and np.ndim(query) == 4:
+            if _is_tracing.get() and np.ndim(query) == 4:
                 settings = rest.get("scale"), rest.get("is_causal", False)
                 self._mark_attention(attention.of_fused(LIBRARY, query, key, bias, mask, *settings))
             self._is_in_fused = True
@@ -149,11 +165,11 @@ class _Taps:
         return property(lambda owner: self.around_update(original.__get__(owner)))
 
     def around_update(self, update: Any) -> Any:
-        if _kinds.value is None or self._is_in_update:
+        if not _is_tracing.get() or self._is_in_update:
             return update
 
         def tapped(updates: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_in_update or _kinds.value is None:  # an optimizer made of this one
+            if self._is_in_update or not _is_tracing.get():  # an optimizer made of this one
                 return update(updates, state, *args, **kwargs)
             serial, self._is_in_update = next(_serial), True
             given = _marked(updates, lambda path: UpdateLabel("given", serial, path))
@@ -182,16 +198,17 @@ class _Taps:
             self._calls.pop()
         weights = () if this.is_block else trees.tensors_of(own()).weights
         facts = this.path, type(this.module), this.is_block, next(iter(weights), None)
+        is_training = _is_training(this.module, kwargs)
         with_gradient = "activation_gradients" in self._kinds
 
         def marked(output: Any) -> Any:
-            label = ModuleLabel("output", this.root, next(_serial), *facts)
+            label = ModuleLabel("output", this.root, next(_serial), *facts, is_training)
             return mark(output, label, with_gradient=with_gradient)
 
         return _each(marked, outputs)
 
     def _is_in_attention(self) -> bool:
-        if _kinds.value is None or self._is_in_fused or not self._calls:
+        if not _is_tracing.get() or self._is_in_fused or not self._calls:
             return False
         return kind_of_module(type(self._calls[-1].module), True) == "attention"
 
@@ -216,8 +233,9 @@ class _Taps:
                 )
         _marked(gradients, lambda path: UpdateLabel("gradient", serial, path))
         group = settings.name, settings.weight_decay, settings.is_decoupled
-        rates = _learning_rates(settings.step_size, state, new_state)
-        mark(rates, UpdateLabel("rate", serial, (), group), per_example=False)
+        for name, step_size in settings.step_sizes.items():
+            rates = _learning_rates(step_size, state, new_state)
+            mark(rates, UpdateLabel("rate", serial, (name,), group), per_example=False)
         if "optimizer_state" in self._kinds:
             paths = {trees.path_of(keys) for keys, _ in tree_flatten_with_path(gradients)[0]}
             for keys, value in tree_flatten_with_path(new_state)[0]:
@@ -230,12 +248,11 @@ class _Taps:
 
 def _learning_rates(step_size: Any, state: Any, new_state: Any) -> Any:
     """That of this update, and of the next ones as far as they are known. NaN if none is."""
-    injected = trees.nodes_named(new_state, "InjectStatefulHyperparamsState")
-    counters = trees.nodes_named(state, "ScaleByScheduleState")
-    if len(injected) == 1:
-        step_size = injected[0].hyperparams.get("learning_rate")
-    elif callable(step_size) and counters:
+    injected = trees.nodes_named(new_state, _INJECTED)
+    if callable(step_size) and (counters := trees.nodes_named(state, _SCHEDULED, _INJECTED)):
         return abs(jax.vmap(step_size)(counters[0].count + np.arange(_RATES_AHEAD)))
+    if len(injected) == 1 and "learning_rate" in injected[0].hyperparams:
+        step_size = injected[0].hyperparams["learning_rate"]
     is_known = not (step_size is None or callable(step_size) or np.ndim(step_size))
     return jax.numpy.full(1, abs(step_size) if is_known else np.nan, np.float32)
 
@@ -259,6 +276,18 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _has_numbers(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer) and jax.numpy.issubdtype(value.dtype, np.number)
+
+
+def _is_training(module: Any, kwargs: dict[str, Any]) -> bool | None:
+    """As `model.train()` or `eval()` has left an NNX layer. A mode that is passed is on purpose."""
+    if type(module) in internals.nnx_types("Dropout", "BatchNorm") and getattr(
+        module, "rate", True
+    ):
+        name = "deterministic" if hasattr(module, "rate") else "use_running_average"
+        if kwargs.get(name) is None:
+            return not getattr(module, name)
+        return kwargs[name] is False or None
+    return None
 
 
 def _is_recurrent(module: Any) -> bool:

@@ -9,11 +9,14 @@ import numpy as np
 
 import jax
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, tree_flatten_with_path
+from layerboard.jax import internals
+from layerboard.jax.internals import nnx_types
 from layerboard.model.losses import is_step_loss
 
 Path = tuple[str, ...]
 # JAX's keys, which lead from a pytree to one of its parts.
 Keys = tuple[Any, ...]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Shapes = Mapping[Path, tuple[int, ...]]
 
 _NO_LAYERS = ("params", "batch_stats")
@@ -31,18 +34,22 @@ class Count(NamedTuple):
     micro_batches: Any = None
 
 
-def nnx_types(*names: str) -> tuple[type, ...]:
-    """Empty if NNX is not in use."""
-    nnx = sys.modules.get("flax.nnx")
-    return tuple(getattr(nnx, each) for each in names) if nnx else ()
-
-
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
 def is_real(value: Any) -> bool:
     return is_array(value) and bool(jax.numpy.issubdtype(value.dtype, np.floating))
+
+
+def is_deleted(value: Any) -> bool:
+    """As it is once it has been donated."""
+    return isinstance(value, jax.Array) and value.is_deleted()
+
+
+def is_ready(value: Any) -> bool:
+    """Whether reading it would not wait."""
+    return not hasattr(value, "is_ready") or bool(value.is_deleted() or value.is_ready())
 
 
 def path_of(keys: Keys) -> Path:
@@ -65,7 +72,7 @@ def tensors_of(model: Any) -> Tensors:
 
 
 def _tensors(tree: Any, prefix: Path, is_buffer: bool) -> Iterator[tuple[Path, bool, Any]]:
-    objects = nnx_types("Module", "Optimizer", "Variable")
+    objects = nnx_types("Module", "Optimizer", "Variable", "VariableState")
 
     def is_special(each: Any) -> bool:
         return (
@@ -76,9 +83,9 @@ def _tensors(tree: Any, prefix: Path, is_buffer: bool) -> Iterator[tuple[Path, b
         path = prefix + path_of(keys)
         if is_real(each):
             yield path, is_buffer, each
-        elif isinstance(each, nnx_types("Param", "BatchStat")):
-            value: Any = each
-            yield from _tensors(value.get_value(), path, isinstance(each, nnx_types("BatchStat")))
+        elif issubclass(kind := internals.class_of(each), nnx_types("Param", "BatchStat")):
+            is_statistic = issubclass(kind, nnx_types("BatchStat"))
+            yield from _tensors(internals.value_of(each), path, is_statistic)
         elif isinstance(each, nnx_types("Module")):
             nnx: Any = sys.modules["flax.nnx"]
             yield from _tensors(nnx.state(each, (nnx.Param, nnx.BatchStat)), path, False)
@@ -151,10 +158,25 @@ def keys_of_loss(candidates: Sequence[Keys]) -> Keys | None:
     return next(iter([*exact, *named, *candidates]), None)
 
 
+def keys_of_loss_metric(arguments: Arguments) -> Keys | None:
+    """Where the arguments have an `nnx.metrics.Average` of the loss, maybe in a `MultiMetric`."""
+    objects = nnx_types("Pytree", "Object")
+    for keys, each in tree_flatten_with_path(arguments, lambda x: isinstance(x, objects))[0]:
+        parts = vars(each).items() if isinstance(each, nnx_types("MultiMetric")) else [("", each)]
+        for name, part in parts:
+            if type(part).__name__ == "Average" and is_step_loss(name or part.argname):
+                return (*keys, GetAttrKey(name)) if name else keys
+    return None
+
+
 def count_of(tree: Any) -> Count | None:
     """From a `TrainState`, an NNX optimizer, or the state of one of Optax's."""
     modules = nnx_types("Module")
     leaves = tree_flatten_with_path(tree, lambda each: isinstance(each, modules))[0]
+    for keys, each in list(leaves):
+        if isinstance(each, nnx_types("Optimizer")):  # which is no pytree before Flax 0.11
+            inner = tree_flatten_with_path(sys.modules["flax.nnx"].state(each))[0]
+            leaves += [(keys + own, value) for own, value in inner]
     found: dict[str, Any] = {}
     for keys, each in sorted(leaves, key=lambda pair: len(pair[0])):
         is_whole = type(each) is int or (is_array(each) and each.dtype.name[:3] in ("int", "uin"))

@@ -3,6 +3,7 @@
 Where a release lacks one, the function raises, and its caller gives one warning.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -10,10 +11,14 @@ from typing import Any
 
 import jax
 import jax.extend.core
-from jax._src import debugging
+from jax._src import api, core, debugging
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import ad, batching, mlir
 
+from layerboard.backends.patches import patched
+
 _NN_FILE = jax.nn.gelu.__code__.co_filename
+_CONTEXT: Any = jax.make_user_context() if hasattr(jax, "make_user_context") else None
 
 
 def primal(tracer: Any) -> Any:
@@ -48,6 +53,25 @@ def coordination_client() -> Any:
     return getattr(state, "client", None)
 
 
+def apart_from_other_traces(key: str) -> Any:
+    """A context in which JAX's caches give only what was traced under this key."""
+    return _CONTEXT(key) if _CONTEXT else set_xla_metadata(layerboard=key)
+
+
+def hearing_of_losses(listener: Callable[[Any], None]) -> Any:
+    """A context in which `listener` gets each number that `jax.grad` differentiates."""
+
+    def wrap(original: Any) -> Any:
+        def check(loss: Any) -> None:
+            original(loss)
+            listener(loss)
+
+        return check
+
+    is_there = hasattr(api, "_check_scalar")
+    return patched(api, "_check_scalar", wrap) if is_there else contextlib.nullcontext()
+
+
 def identity_primitive(
     name: str, of_tangent: Callable[..., Any], of_cotangent: Any, is_kept: Any
 ) -> Any:
@@ -76,9 +100,26 @@ def identity_primitive(
 def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
     """An equation's results for these arguments."""
     primitive = equation.primitive
+    params = primitive.get_bind_params(equation.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
     with equation.ctx.manager:
-        results = primitive.bind(*values, **primitive.get_bind_params(equation.params))
+        results = primitive.bind(*functions, *values, **params)
     return list(results) if primitive.multiple_results else [results]
+
+
+def jaxprs_in(equation: Any) -> list[Any]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def mapped_axes(params: Any) -> Any:
+    """Of a `shard_map`'s equation."""
+    return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
+
+
+def varies_by_device(value: Any) -> bool:
+    """Inside a `shard_map`."""
+    kind: Any = jax.typeof(value)
+    return bool(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
 
 
 def is_backward(equation: Any) -> bool:

@@ -18,7 +18,8 @@ from layerboard.backends.jax.replay import has_side_effect
 from layerboard.model.flow import TensorGraph
 from layerboard.model.layers import activation_named
 
-_CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"})
+_JITS = ("jit", "pjit")
+_CALLS = frozenset({*_JITS, "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"})
 _WRITES = frozenset({"WriteEffect", "AccumEffect"})
 
 
@@ -190,13 +191,13 @@ def _shard_map(params: Any, values: list[Any], body: Any) -> tuple[list[Any], di
         results, marks = body(shards)
         own, shared = {}, {}
         for at, each in marks.items():
-            if each.mark.is_per_example or jax.typeof(each.value).mat.varying:
+            if each.mark.is_per_example or internals.varies_by_device(each.value):
                 own[at] = jax.numpy.atleast_1d(each.value)
             else:
                 shared[at] = each.value
         return tuple(results), own, shared
 
-    axes = params["newly_manual_axes"]
+    axes = internals.mapped_axes(params)
     results, own, shared = jax.shard_map(
         on_device,
         mesh=params["mesh"],
@@ -212,13 +213,13 @@ def _operation(equation: Any, given: Sequence[Node]) -> str:
     name = equation.primitive.name
     if name == "max" and any(each.is_zero for each in given):
         name = "relu"
-    own = equation.params["name"] if name == "jit" else "sigmoid" if name == "logistic" else name
+    own = equation.params["name"] if name in _JITS else "sigmoid" if name == "logistic" else name
     return internals.function_of_nn(equation) or str(own)
 
 
 def _marks_in(equation: Any) -> Iterator[Mark]:
     if equation.primitive is _PRIMITIVE:
         yield equation.params["mark"]
-    for jaxpr in jax.extend.core.jaxprs_in_params(equation.params):
+    for jaxpr in internals.jaxprs_in(equation):
         for each in jaxpr.eqns:
             yield from _marks_in(each)
