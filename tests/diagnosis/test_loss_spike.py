@@ -131,6 +131,10 @@ def test_one_bad_batch():
     assert (found.severity, found.evidence["moved_first"]) == ("info", "data")
 
 
+def test_a_hard_batch_is_compared_with_the_first_loss_of_a_quick_learner():
+    assert findings(raised(0.01 + 0.1**STEPS, 241, 242, 0.9)) == []
+
+
 def test_one_at_the_very_end():
     (found,) = findings(raised(CALM, 580, 600, 5.0))
     assert (found.severity, found.since_step, found.step) == ("warning", 580, 600)

@@ -64,7 +64,7 @@ class Level:
     def _add_block(self, block: list[float]) -> None:
         mean = sum(block) / _BLOCK
         if not self._blocks:
-            self.first, self.mean = mean, max(block)
+            self.first = self.mean = max(block)  # a quick learner's mean is already far lower
         rise = max(max(block) - self.mean, *map(sub, block[1:], block))
         self._noise = max(rise, _FADING * self._noise)
         self.mean, self._blocks = mean, self._blocks + 1

@@ -76,7 +76,7 @@ class Spike:
         self.high_steps += loss > self.limit
         self.recent.append(loss)
         if len(self.recent) == _RECENT and fmean(self.recent) < (self.level + self.limit) / 2:
-            self.recovered = step - _RECENT + 1
+            self.recovered = max(step - _RECENT + 1, self.step + self.high_steps)
 
     @property
     def has_new_rate(self) -> bool:
