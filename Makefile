@@ -60,6 +60,8 @@ test-oldest:
 	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(PYTEST) tests/transformers/test_callback.py \
 		--deselect "tests/transformers/test_callback.py::test_the_layers_are_true_and_at_the_trainers_steps[4]"
 	KERAS_BACKEND=tensorflow $(PYTEST) tests/keras/test_contract.py
+	@# That release's XLA does not overflow in float16, so no update is skipped.
+	KERAS_BACKEND=tensorflow $(PYTEST) tests/tensorflow/test_contract.py -k "not (TestXla and skipped)"
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1/test_contract.py tests/keras2/test_contract.py \
 		tests/keras2/test_stock.py
 

@@ -111,7 +111,8 @@ def _report_what_is_missing(trace: Trace, updates: Updates, session: Session) ->
     if hidden and session.wants("activations"):
         warn(
             f"the output of {', '.join(sorted(hidden)[:8])} cannot be logged, as it is made "
-            "inside `cond` or `while_loop`. To silence this, leave activations out of `kinds`."
+            "inside `cond`, `while_loop` or an older JAX's `pmap`. To silence this, leave "
+            "activations out of `kinds`."
         )
     if session.wants("gradients") and not updates.gradients:
         warn(

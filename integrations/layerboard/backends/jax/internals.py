@@ -123,7 +123,8 @@ def varies_by_device(value: Any) -> bool:
 
 
 def is_backward(equation: Any) -> bool:
-    return "transpose(" in str(equation.source_info.name_stack)
+    stack = equation.source_info.name_stack.stack
+    return any(type(each).__name__ == "Transform" and each.name == "transpose" for each in stack)
 
 
 def function_of_nn(equation: Any) -> str:
