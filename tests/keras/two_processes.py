@@ -103,7 +103,7 @@ def _check_that_a_replay_may_fail_in_one(rank, fit_with, unwatched):
 
 
 def _check_that_the_first_does_not_replay_alone(rank, fit_with, unwatched):
-    warned = pytest.warns(LayerboardWarning, match="or that has no Board")
+    warned = pytest.warns(LayerboardWarning, match="or that one is not watched")
     with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if rank else warned:
         patch.setattr(voting, "PATIENCE_SECONDS", 0.5)
         boards = [] if rank else [board(logdir="alone", on_finding=print)]

@@ -12,6 +12,7 @@ from layerboard.jax.replay import Replay, view_of
 from layerboard.jax.sampler import Sampler
 from layerboard.jax.trees import Arguments
 from layerboard.notices import REPLAY_HINT
+from layerboard.session.replay_vote import ReplayVote
 from layerboard.session.session import RunIdentity, Session
 
 _EXPECTED = (
@@ -33,6 +34,7 @@ class Loop:
         self._guard = session.notices.guard("follow a training step")
         self._sampler, self._replays = Sampler(session), replays
         self._replay: Replay | None = None
+        self._vote = ReplayVote(session.notices, replays)
         self._view = view_of(function)
         self._position = self.step = 0
         # Under `optax.MultiSteps`: the calls of this step so far, and those that the last one took.
@@ -134,7 +136,7 @@ class Loop:
         """Returns the replay's loss or its failure, and nothing that takes the step's memory."""
         captured, failure = None, None
         is_needed = not (self._shown and _WITHOUT_REPLAY.issuperset(self._session.options.kinds))
-        if self._replays and is_needed:
+        if is_needed and self._vote.passes(self._session.ranks, self._replays):
             try:
                 captured = self._replayed(arguments)
             except Exception as error:

@@ -10,6 +10,7 @@ from layerboard.keras_common.engine import Arguments, Engine, Replay
 from layerboard.keras_common.sampler import Sampler
 from layerboard.keras_common.step_counter import StepCounter
 from layerboard.notices import REPLAY_HINT
+from layerboard.session.replay_vote import ReplayVote
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import Session
 
@@ -22,17 +23,12 @@ class Replays:
         self._notices = session.notices
         self._asked = session.options.replay
         # Off for good after a failure.
-        self.enabled = self._agreed = self._asked
+        self.enabled, self._vote = self._asked, ReplayVote(session.notices, self._asked)
         self._error: Exception | None = None
 
     def agree(self) -> None:
         """Call on every process before a sampled step, as a replay's collectives need them all."""
-        if self._agreed and not self._engine.ranks.all_agree(self.enabled):
-            failed_elsewhere, self.enabled, self._agreed = self.enabled, False, False
-            if failed_elsewhere and self._engine.ranks.is_first:
-                self._notices.warn(
-                    f"a replay failed in another process, or that has no Board. {REPLAY_HINT}"
-                )
+        self.enabled = self._vote.passes(self._engine.ranks, self.enabled)
 
     def report(self, step_failed: bool) -> None:
         """Call after the real step. If that has failed too, the replay was not at fault."""

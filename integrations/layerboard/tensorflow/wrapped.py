@@ -13,6 +13,7 @@ from layerboard.backends.tensorflow import internals
 from layerboard.backends.tensorflow.replay import Saver, has_side_effects, uses_up_data
 from layerboard.keras_common.tensorflow_base import muting
 from layerboard.notices import REPLAY_HINT
+from layerboard.session.replay_vote import ReplayVote
 from layerboard.tensorflow.follower import Follower, Recorded
 from layerboard.tensorflow.loop import Site, Update
 from layerboard.tensorflow.passes import Tensors, Traced
@@ -29,6 +30,7 @@ class Wrapped:
         functools.update_wrapper(self, step, updated=())
         self._step, self._follower = step, follower
         self._replays = follower.session.options.replay
+        self._vote = ReplayVote(follower.session.notices, self._replays)
         self._is_function = hasattr(step, "python_function")
         if self._is_function:
             body, is_xla = step.python_function, internals.is_jit_compiled(step)
@@ -58,7 +60,7 @@ class Wrapped:
         with follower.guard:
             if follower.bunches.may_be_due():
                 try:
-                    seen, loss = self._replayed(args, kwargs) if self._replays else ([], None)
+                    seen, loss = self._replayed(args, kwargs)
                 except Exception as error:
                     seen, failure = [], error
             follower.bunches.before(Update(self._site), seen, replayed=True)
@@ -104,6 +106,8 @@ class Wrapped:
 
     def _replayed(self, args: Any, kwargs: Any) -> tuple[list[tuple[Tensors, Traced]], Any]:
         follower = self._follower
+        if not self._vote.passes(follower.engine.ranks, self._replays):
+            return [], None
         function = self._replay.get_concrete_function(*args, **kwargs)
         if function.graph not in self._savers:
             if uses_up_data(function):

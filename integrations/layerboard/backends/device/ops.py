@@ -25,10 +25,12 @@ def is_float64(dtype: Any) -> bool:
 class Ops(Protocol):
     """A block is a matrix of float32s, or of float64s if it comes from them, padded with NaN."""
 
-    # The library's NumPy-like functions on single values, such as where, minimum and log.
-    xp: Any
     # Whether each new shape of block costs a compilation.
     compiles: bool
+
+    @property
+    def xp(self) -> Any:
+        """The library's NumPy-like functions on single values, such as where, minimum and log."""
 
     def compile(self, stage: Callable[..., Any]) -> Callable[..., Any]:
         """A function of `reduction`, with its first argument filled in."""

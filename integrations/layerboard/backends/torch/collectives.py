@@ -1,8 +1,6 @@
 """Keeping a replay, which rank 0 runs alone, from communicating with the other ranks."""
 
 import contextlib
-import os
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +10,10 @@ from torch import Tensor, nn
 
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.outputs import tensors_in
+from layerboard.session.replay_vote import other_library
 
 # Parts of the names of the operators' namespaces that communicate.
 _COMMUNICATING = ("c10d", "symm_mem", "dtensor", "fsdp", "nccl", "nvshmem")
-# These communicate without PyTorch's dispatcher, so they could not be stopped.
-_OTHER_LIBRARIES = ("deep_ep", "horovod", "mpi4py.MPI", "nvshmem", "torchcomms")
-_JOB_SIZES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Communicates(BaseException):
@@ -28,9 +24,8 @@ def why_not_replayable(module: nn.Module) -> str | None:
     """Why a replay on this rank alone must not even begin."""
     if any(hasattr(e, "device_mesh") or internals.is_flat_shard(e) for e in module.parameters()):
         return "it is sharded"
-    if _has_other_ranks() or any(os.environ.get(each, "1") != "1" for each in _JOB_SIZES):
-        for name in filter(sys.modules.__contains__, _OTHER_LIBRARIES):
-            return f"it may communicate through {name}"
+    if library := other_library(_has_other_ranks()):  # which could not be stopped
+        return f"it may communicate through {library}"
     return None
 
 
