@@ -7,10 +7,11 @@ import sys
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from layerboard.cli.verdict import CLEAN, NO_STATISTICS, SICK, UNREADABLE, Verdict
+from layerboard.cli.verdict import Verdict
 from layerboard.diagnosis.finding import RULES
 from layerboard.diagnosis.ignoring import rule_of
 from layerboard.notices import flush_or_discard
+from layerboard.reading.status import NO_STATISTICS, SICK, UNREADABLE, status_of
 
 if TYPE_CHECKING:
     from layerboard.reading.history import History
@@ -77,19 +78,11 @@ def _verdict(history: "History", ignore: list[str]) -> Verdict:
 
     findings, failures = findings_of(history, ignore)
     steps = [table.step for table in history.samples if not table.facts.final]
-    if findings is None:
-        status = UNREADABLE
-    elif any(each.severity != "info" for each in findings):
-        status = SICK
-    elif steps and history.model.layers:
-        status = CLEAN
-    else:
-        status = UNREADABLE if _has_lost_statistics(history) else NO_STATISTICS
     layers, last_step = len(history.model.layers), max(steps, default=None)
     remarks = failures + history.skipped, history.notes
     return Verdict(
         history.path,
-        status,
+        status_of(history, findings),
         layers,
         len(steps),
         last_step,
@@ -97,10 +90,3 @@ def _verdict(history: "History", ignore: list[str]) -> Verdict:
         *remarks,
         history.hparams,
     )
-
-
-def _has_lost_statistics(history: "History") -> bool:
-    """Whether a run may have them in the parts that were skipped, such as a newer release's."""
-    if not history.scalars:
-        return bool(history.unread)
-    return bool(history.damage) and any(tag.startswith("layerboard/") for tag in history.scalars)

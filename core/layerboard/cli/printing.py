@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from layerboard.cli.verdict import CLEAN, NO_STATISTICS, SICK, UNREADABLE, Verdict
+from layerboard.cli.verdict import Verdict
 from layerboard.diagnosis.finding import Finding
 from layerboard.diagnosis.text import consequences_of
 from layerboard.reading.hparams import as_text
+from layerboard.reading.status import CLEAN, NO_STATISTICS, SICK, UNREADABLE
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 _SUMMARIES = {

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from layerboard.diagnosis.finding import Finding
 
-CLEAN, SICK, NO_STATISTICS, UNREADABLE = "clean", "sick", "no-statistics", "unreadable"
-
 
 @dataclass(frozen=True)
 class Verdict:
