@@ -12,7 +12,7 @@ SUITES := test-torch test-keras-tensorflow test-keras-jax test-keras-torch test-
 	test-tensorflow test-jax \
 	test-transformers test-viewer test-faults test-packaging test-interop test-devices test-triton test-diagnosis test-core test-fixtures test-numpy-path
 
-.PHONY: test test-oldest test-gpu lint bench demo $(SUITES)
+.PHONY: test test-oldest test-gpu lint bench browsers demo $(SUITES)
 
 test: .venv/ready
 	$(MAKE) -j$(JOBS) --keep-going --no-print-directory lint $(SUITES)
@@ -25,8 +25,15 @@ lint: .venv/ready
 	joined=$$(mktemp -d) && trap 'rm -r $$joined' EXIT && cp -r core/layerboard integrations/layerboard $$joined \
 		&& cd $$joined && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
-$(addprefix test-,core devices diagnosis faults fixtures jax lightning interop packaging torch transformers triton viewer): test-%: .venv/ready
+$(addprefix test-,core devices diagnosis faults fixtures jax lightning interop packaging torch transformers triton): test-%: .venv/ready
 	$(PYTEST) tests/$*
+
+test-viewer: browsers
+	$(PYTEST) tests/viewer
+
+# Fetches Chromium or Firefox into .browser, if it is missing.
+browsers: .venv/ready
+	$(BIN)/python -m tests.viewer.fetch_browsers
 
 test-gpu: .venv/ready
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or \
@@ -65,14 +72,13 @@ test-oldest:
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/tf1/test_contract.py tests/keras2/test_contract.py \
 		tests/keras2/test_stock.py
 
-bench: .venv/ready
+bench: browsers
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(PARTS)
 
 demo: .venv-demo/ready
-	KERAS_BACKEND=jax $(DEMO_BIN)/python examples/keras_digits.py
-	KERAS_BACKEND=jax $(DEMO_BIN)/python examples/keras_digits.py --broken
-	$(DEMO_BIN)/layerboard show logs/demo
+	KERAS_BACKEND=jax $(DEMO_BIN)/python examples/keras_mistakes.py
+	$(DEMO_BIN)/layerboard show logs/mistakes
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	test -d .venv-demo || $(PYTHON) -m venv .venv-demo

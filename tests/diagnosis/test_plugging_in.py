@@ -22,6 +22,7 @@ from layerboard.model.layers import ROOT
 from layerboard.model.tables import SIGNAL, Index, Key
 from layerboard.reading.history import History
 from layerboard.viewer.measures import MEASURES
+from layerboard.viewer.training import SECTIONS
 from tests.diagnosis.helpers import poisoned_at, seeded, train
 
 
@@ -69,6 +70,7 @@ def test_every_module_is_a_listed_rule_with_an_example():
         doc = getattr(rules, name.replace("-", "_")).__doc__
         assert rule.name == name
         assert rule.measure in MEASURES
+        assert rule.section in (None, *SECTIONS)
         assert "Example:" in doc
         assert f"    {name} in " in doc
         assert all({*each.causes, *each.caused_by} <= labels for each in rule.checks)

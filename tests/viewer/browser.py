@@ -1,15 +1,17 @@
 """Real servers on the loopback interface, and a real browser to look at them."""
 
 import contextlib
+import functools
 import os
 import queue
 import re
-import shutil
 import subprocess
 import sys
 import threading
 
 from playwright.sync_api import sync_playwright
+
+from tests.viewer.fetch_browsers import find
 
 PATIENCE_SECONDS = 120
 _QUIET_FLAGS = [
@@ -31,21 +33,30 @@ run_main()
 
 
 @contextlib.contextmanager
-def chromium():
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    if not path:
-        raise RuntimeError("Install Chromium, or set CHROMIUM to the path of its program.")
+def browsers():
+    """Yields a function from "chromium" or "firefox" to that browser, which starts it once."""
+
+    @functools.cache
+    def started(name):
+        if not (found := find(name)):
+            raise RuntimeError(f"Run `make browsers`, or set {name.upper()} to its program's path.")
+        # Through this channel, Playwright drives Mozilla's own build and not a patched one.
+        options = {"channel": "moz-firefox"} if name == "firefox" else {"args": _QUIET_FLAGS}
+        path, environment = found
+        return getattr(playwright, name).launch(executable_path=path, env=environment, **options)
+
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_QUIET_FLAGS)
+        yield started
 
 
 class Server:
     """A process that prints its address. `output` has the lines that it has printed."""
 
-    def __init__(self, *arguments, cwd=None):
+    def __init__(self, *arguments, cwd=None, environment=None):
         self.process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=cwd,
+            env=os.environ | (environment or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -79,5 +90,5 @@ def tensorboard(*flags, prelude=""):
     return Server("-c", _TENSORBOARD.format(prelude=prelude), "--port=0", *flags)
 
 
-def layerboard_show(*arguments, cwd=None):
-    return Server("-m", "layerboard", "show", *arguments, cwd=cwd)
+def layerboard_show(*arguments, **options):
+    return Server("-m", "layerboard", "show", *arguments, **options)

@@ -1,10 +1,11 @@
+import functools
 import warnings
 
 import pytest
 
 from layerboard import LayerboardWarning, Writer
 from tests.viewer import training
-from tests.viewer.browser import chromium, tensorboard
+from tests.viewer.browser import browsers, tensorboard
 from tests.viewer.tab import Tab
 
 
@@ -28,10 +29,21 @@ def logs(tmp_path_factory):
     return logs
 
 
+def pytest_generate_tests(metafunc):
+    if "browser_name" in metafunc.fixturenames:
+        is_single = metafunc.definition.get_closest_marker("one_browser")
+        metafunc.parametrize("browser_name", ["chromium"] if is_single else ["chromium", "firefox"])
+
+
 @pytest.fixture(scope="session")
-def browser():
-    with chromium() as browser:
-        yield browser
+def _started():
+    with browsers() as started:
+        yield started
+
+
+@pytest.fixture
+def browser(_started, browser_name):
+    return _started(browser_name)
 
 
 @pytest.fixture(scope="session")
@@ -42,15 +54,13 @@ def server(logs):
 
 
 @pytest.fixture(scope="session")
-def _shared_tab(browser, server):
-    tab = Tab.in_tensorboard(browser, server.root)
-    yield tab
-    tab.close()
+def _shared_tab(_started, server):
+    return functools.cache(lambda name: Tab.in_tensorboard(_started(name), server.root))
 
 
 @pytest.fixture
-def tab(_shared_tab):
-    """One page for many tests, as TensorBoard's own takes seconds to load."""
-    _shared_tab.reset()
-    yield _shared_tab
-    _shared_tab.check_console()
+def tab(_shared_tab, browser_name):
+    """One page for many tests, as TensorBoard's own takes seconds to load. It shows all runs."""
+    tab = _shared_tab(browser_name).reset()
+    yield tab
+    tab.check_console()

@@ -6,11 +6,12 @@ from playwright.sync_api import expect
 from tests.viewer.browser import PATIENCE_SECONDS
 
 expect.set_options(timeout=1000 * PATIENCE_SECONDS)
+DESKTOP = {"width": 1440, "height": 900}
 
 
 class Tab:
     def __init__(self, browser, **options):
-        self.context = browser.new_context(viewport={"width": 1440, "height": 900}, **options)
+        self.context = browser.new_context(viewport=DESKTOP, **options)
         self.context.set_default_timeout(1000 * PATIENCE_SECONDS)
         self.page = self.context.new_page()
         self.frame = self.page.main_frame
@@ -53,22 +54,31 @@ class Tab:
         return self
 
     def reset(self):
-        """Undo the choices that outlast a change of run."""
-        self.frame.evaluate(
-            """() => {
-              const other = document.querySelector('[aria-label="Compare with"]');
-              const folded = document.querySelector("[type=checkbox]");
-              if (other.value) other.onchange((other.value = ""));
-              if (!folded.checked) folded.click();
-              document.querySelector(".segments button").click();
-              document.querySelector(".details").scrollTop = 0;
-            }"""
-        )
+        if self.page.viewport_size != DESKTOP:
+            self.resize(**DESKTOP)
+        return self.go("#layerboard&lb.runs=")
 
-    def resize(self, width):
-        self.page.set_viewport_size({"width": width, "height": 900})
+    def go(self, address):
+        """Change the part of the address from `#` on, as by pasting a link."""
+        self.page.evaluate(
+            """(hash) => location.hash === hash || new Promise((resolve) => {
+              addEventListener("hashchange", () => resolve(), { once: true });
+              location.hash = hash;
+            })""",
+            address,
+        )
+        return self.settle()
+
+    def reload(self):
+        is_framed = self.frame != self.page.main_frame
+        self.page.reload()
+        return self.enter_frame() if is_framed else self.settle()
+
+    def resize(self, width, height=900):
+        self.page.set_viewport_size({"width": width, "height": height})
         self.frame.wait_for_function("width => innerWidth === width", arg=width)
-        self.frame.evaluate("new Promise(requestAnimationFrame)")
+        for _ in range(2):  # the new size is observed after the first frame
+            self.frame.evaluate("new Promise(requestAnimationFrame)")
         return self.settle()
 
     def find(self, selector, text=None):
@@ -91,6 +101,14 @@ class Tab:
 
     def measure(self, title):
         return self.click(".segments button", title)
+
+    def more(self, title):
+        self.frame.get_by_label("More measures").select_option(label=title)
+        return self.settle()
+
+    def press(self, key):
+        self.page.keyboard.press(key)
+        return self.settle()
 
     def filter(self, text):
         self.frame.get_by_label("Filter layers").fill(text)
@@ -134,11 +152,19 @@ class Tab:
         return self.frame.evaluate(script, list(arguments))
 
     @property
+    def address(self):
+        return self.page.evaluate("location.hash")
+
+    @property
     def labels(self):
         return self.texts(".label .name")
 
     @property
     def choice(self):
         """The measure, layer and step on show."""
-        parts = ('.segments [aria-pressed="true"]', ".details h2", ".stepper output")
+        parts = (
+            '.segments [aria-pressed="true"], .menu.pressed .name',
+            ".details h2",
+            ".stepper output",
+        )
         return tuple(self.find(part).text_content() for part in parts)

@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+pytestmark = pytest.mark.one_browser
+
 FOLD = """({ fold }, names, pinned) =>
   fold(names, { toggled: new Map(), pinned: new Set(pinned) }).rows.map((row) => row.label)"""
 
@@ -58,7 +60,7 @@ def test_steps_between_and_beyond_the_samples_have_a_place(tab):
 
 @pytest.mark.parametrize(
     "values",
-    [[], [0, 0], [5], [-2, -1, 3], [math.nan, math.inf], [1, 1 + 1e-15], [1e-300, 2e-300], [1e300]],
+    [[0, 3], [5], [-2, -1, 3], [math.nan, 2], [1, 1 + 1e-15], [1e-300, 2e-300], [1e300]],
 )
 def test_any_curve_gets_a_scale_that_holds_it(tab, values):
     function = """({ curveScale }, values) => {
@@ -69,6 +71,22 @@ def test_any_curve_gets_a_scale_that_holds_it(tab, values):
     assert 0 < span < math.inf
     assert not any(sides)
     assert len(set(ticks)) == len(ticks) >= 2
+
+
+@pytest.mark.parametrize(("values", "ticks"), [([], []), ([math.nan, math.inf], []), ([0], ["0"])])
+def test_a_curve_with_no_size_gets_no_invented_axis(tab, values, ticks):
+    function = "(m, v) => [m.curveScale([v]), m.linearScale(v, v, v)].map((s) => s.layout.ticktext)"
+    assert tab.evaluate("scales", function, values) == [ticks, ticks]
+
+
+@pytest.mark.parametrize(
+    ("pixels", "labels"),
+    [(200, ["-5e-4", "0", "5e-4"]), (50, ["-5e-4", "5e-4"]), (25, ["-5e-4"])],
+)
+def test_labels_are_left_out_until_they_fit(tab, pixels, labels):
+    axis = {"range": [-6, 6], "tickvals": [-5, 0, 5], "ticktext": ["-5e-4", "0", "5e-4"]}
+    function = "(m, ...given) => m.fittedAcross(...given, [20, 20], '11px sans-serif').ticktext"
+    assert tab.evaluate("ticks", function, axis, pixels) == labels
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 
 import layerboard
 from layerboard.cli import main
+from layerboard.viewer import page
 from tests.viewer.tab import Tab
 from tests.viewer.training import HOSTILE
 
@@ -22,9 +23,9 @@ def report(logs, tmp_path_factory):
 
 
 def test_the_report_has_the_views_of_the_tab(browser, report, tab):
-    offline = Tab.offline(browser, report, color_scheme="dark").settle()
-    assert offline.choice[:2] == ("Dead share", HOSTILE)
-    assert offline.find("html").get_attribute("data-theme") == "dark"
+    offline = Tab.offline(browser, report).settle()
+    assert offline.click(".sweep a", "<b>markup").choice[:2] == ("Dead share", HOSTILE)
+    offline.click(".all-runs")
 
     for each in (offline, tab):
         each.open("dead").compare("healthy").measure("Update ratio").click_cell(1, 6)
@@ -35,9 +36,64 @@ def test_the_report_has_the_views_of_the_tab(browser, report, tab):
         np.testing.assert_array_equal(offline.map(number), tab.map(number))
     assert offline.traces(".histogram")[0]["y"] == tab.traces(".histogram")[0]["y"]
 
+    for each in (offline, tab):
+        each.compare("inside").more("Tap: gate").click(".label", "mixture")
+    for place in (".details .reading", ".gap:visible"):
+        assert offline.texts(place)[:4] == tab.texts(place)[:4] != []
+    for each in (offline, tab):
+        each.click(".tabs button", "Training")
+    assert offline.traces(".scalars") == tab.traces(".scalars")
+
     offline.check_console()
     assert all(url.startswith((report.as_uri(), "data:", "blob:")) for url in offline.requests)
     offline.close()
+
+
+@pytest.mark.one_browser  # Playwright cannot set Firefox's theme
+def test_a_report_of_one_run_opens_on_it_in_the_theme_of_the_system(browser, logs, tmp_path):
+    assert main(["report", str(logs / "dead")]) == 0
+    offline = Tab.offline(browser, tmp_path / "report.html", color_scheme="dark").settle()
+    assert offline.choice[:2] == ("Dead share", "dense3")
+    assert offline.find("html").get_attribute("data-theme") == "dark"
+    offline.close()
+
+
+def test_the_address_of_a_report_holds_the_view(browser, report):
+    offline = Tab.offline(browser, report).settle()
+    offline.open("deep").compare("healthy").measure("Update ratio").filter("blocks.7, dense")
+    offline.click(".label", "blocks.7.project").press("ArrowLeft")
+    before = offline.choice, offline.labels, offline.texts(".run-title b")
+    assert before[0] == ("Update ratio", "blocks.7.project", "step 8")
+    assert "#run=deep&compare=healthy&measure=updates&layer=blocks.7.project" in offline.address
+
+    offline.reload()
+    assert (offline.choice, offline.labels, offline.texts(".run-title b")) == before
+    offline.check_console()
+    offline.close()
+
+
+def test_a_run_too_large_for_its_report_keeps_the_digits_and_shapes_on_show(
+    browser, logs, tmp_path, monkeypatch
+):
+    shown, sizes = [], []
+    for name, most_bytes in (("exact.html", 10**9), ("packed.html", 200_000)):
+        monkeypatch.setattr(page, "_MOST_BYTES", most_bytes)
+        assert main(["report", str(logs / "group" / "jolted"), "-o", name]) == 0
+        sizes.append((tmp_path / name).stat().st_size)
+        offline = Tab.offline(browser, tmp_path / name).settle().click_cell(1, 77)
+        offline.scroll_to_tensor(0)
+        bars = offline.traces(".histogram")[0]
+        heights = np.array(bars["y"]) / max(bars["y"])
+        shown.append((offline.map(), offline.texts(".curves .reading"), bars["x"], heights))
+        offline.check_console()
+        offline.close()
+
+    (cells, readings, places, heights), packed = shown
+    assert sizes[0] - sizes[1] > 500_000
+    np.testing.assert_allclose(packed[0], cells, atol=np.log10(1.005))
+    assert packed[1] == readings
+    np.testing.assert_allclose(packed[2], places, atol=1e-6)
+    np.testing.assert_allclose(packed[3], heights, atol=0.01)
 
 
 def test_a_run_inside_one_of_the_same_name_is_kept(logs, capsys):

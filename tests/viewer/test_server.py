@@ -53,6 +53,7 @@ def test_tensorboard_starts_when_layerboard_cannot_be_imported(logs):
     assert "TensorBoard starts without the Layers tab" in "".join(server.output)
 
 
+@pytest.mark.one_browser
 def test_tensorboard_starts_with_damaged_data_and_no_plotly(browser, logs, tmp_path):
     (file,) = shutil.copytree(logs / "healthy", tmp_path / "logs" / "torn").iterdir()
     data = file.read_bytes()
@@ -69,7 +70,7 @@ def test_tensorboard_starts_with_damaged_data_and_no_plotly(browser, logs, tmp_p
         assert len(get(server, f"{OURS}layer", run="torn", name="dense1")["tensors"]) == 7
 
         tab = Tab(browser)
-        tab.page.goto(f"{server.root}data/plugin_entry.html?name=layerboard")
+        tab.page.goto(f"{server.root}data/plugin_entry.html?name=layerboard#lb.run=torn")
         expect(tab.find(".trouble")).to_contain_text("pip install plotly")
         tab.close()
 

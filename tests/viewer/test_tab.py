@@ -7,10 +7,28 @@ import pytest
 from playwright.sync_api import expect
 
 import layerboard
-from tests.viewer.training import HOSTILE
+from tests.viewer.training import HOSTILE, LONG_NAME
 
 DENSE = ["dense1", "dense2", "dense3", "dense4", "output"]
 STEPS = [0, 1, 2, 4, 8, 16, 32, 64, 100, 200, 300]
+
+
+# How many labels the charts have, and those that overlap another or leave their chart.
+LABEL_FAULTS = """() => {
+  const boxOf = (node) => node.getBoundingClientRect();
+  const labels = [...document.querySelectorAll(".xtick text, .ytick text")];
+  const faults = labels.flatMap((label, at) => {
+    const [box, chart] = [boxOf(label), boxOf(label.closest("svg"))];
+    const touches = (other) =>
+      label.closest(".card") === other.closest(".card") &&
+      Math.max(box.left, boxOf(other).left) < Math.min(box.right, boxOf(other).right) + 3 &&
+      Math.max(box.top, boxOf(other).top) < Math.min(box.bottom, boxOf(other).bottom) - 3;
+    const isCut = box.left < chart.left - 1 || box.right > chart.right + 1;
+    const met = labels.slice(0, at).filter(touches).map((other) => other.textContent);
+    return isCut || met.length ? [[label.textContent, ...met]] : [];
+  });
+  return [labels.length, faults];
+}"""
 
 
 def gradient_size(run, layer):
@@ -97,10 +115,11 @@ def test_a_broken_run_opens_on_its_finding_and_a_click_leads_back_there(tab, log
     assert (tab.map()[2] >= 30 / 32).all()
 
 
-def test_a_layer_with_no_gradient_still_has_a_row_for_its_finding(tab):
-    assert tab.open("cut-off").choice[:2] == ("Gradient size", "dense1")
+def test_each_layer_with_no_gradient_has_a_row_that_says_so(tab):
+    assert tab.open("cut-off").choice[:2] == ("Gradient size", "dense2")
     assert tab.labels == DENSE
-    assert np.isnan(tab.map()).all(axis=1).tolist() == [True, False, False, False, False]
+    assert np.isnan(tab.map()).all(axis=1).tolist() == [True, True, False, False, False]
+    assert tab.texts(".gap:visible") == ["no gradient"] * 2
 
 
 def test_vanishing_gradients_are_a_slope_in_the_depth_profile(tab, logs):
@@ -144,6 +163,13 @@ def test_arrow_keys_move_through_layers_and_steps(tab):
         tab.page.keyboard.press(key)
         tab.settle()
     assert tab.choice == ("Gradient size", "dense3", "step 8")
+
+
+def test_arrow_keys_work_after_a_click_on_a_finding_but_not_in_the_filter(tab):
+    tab.open("dead").click(".finding").press("ArrowRight").press("ArrowUp")
+    assert tab.choice == ("Dead share", "dense2", "step 4")
+    tab.filter("dense").press("ArrowLeft")
+    assert tab.choice == ("Dead share", "dense2", "step 4")
 
 
 def test_the_keyboards_focus_on_the_map_can_be_seen(tab):
@@ -210,13 +236,87 @@ def test_a_deep_model_folds_by_block_but_for_the_sick_one(tab):
 
 def test_the_filter_narrows_by_name_or_type(tab):
     tab.open("deep")
-    assert tab.filter("blocks.3*.expand head").labels == [
+    assert tab.filter("blocks.3*.expand, head").labels == [
         *(f"blocks.{at}.expand" for at in (3, 30, 31, 32)),
         "head",
     ]
     assert tab.filter("layernorm").map().shape[0] == 33
+    assert tab.filter("17 Linear").labels == ["blocks.17.expand", "blocks.17.project"]
+    assert tab.filter("blocks.1 norm").labels == ["blocks.1.norm"]
     tab.filter("(no such")
     expect(tab.find(".blank")).to_contain_text("matches “(no such”")
+
+
+def test_every_row_has_its_name_and_type_in_a_low_window(tab):
+    tab.open("deep").resize(1280, 620)
+    assert len(tab.labels) == tab.map().shape[0] == 37
+    types = dict(zip(tab.labels, tab.texts(".label .type"), strict=True))
+    assert [types[each] for each in ("stem", "blocks.3", "blocks.20.norm")] == [
+        "Linear",
+        "Block",
+        "LayerNorm",
+    ]
+    expect(tab.find('.label[aria-current="true"]')).to_be_in_viewport()
+
+    tab.find(".tensor").last.scroll_into_view_if_needed()
+    expect(tab.find(".details h2")).to_be_in_viewport()
+
+
+def test_the_chosen_layer_outlasts_a_change_of_run_or_measure(tab):
+    tab.open("healthy").measure("Update ratio").click_cell(3, 5)
+    chosen = ("Update ratio", "dense4", "step 16")
+    assert tab.open("dead").choice == chosen
+    assert tab.compare("healthy").open("healthy").choice == chosen
+    assert tab.texts(".run-title b") == ["healthy", "dead"]
+    # A run that lacks the layer does not make the page forget it.
+    assert tab.compare("").open("deep").choice[1] == "blocks.20.expand"
+    assert tab.open("healthy").choice == chosen
+
+
+def test_the_chosen_layer_keeps_a_row_of_its_own_in_every_measure(tab):
+    tab.open("deep").measure("Activation size")
+    tab.click(".label", "blocks.31").click(".label", "blocks.31.relu")
+    for title in tab.texts(".segments button"):
+        current = tab.measure(title).find('.label[aria-current="true"]')
+        assert current.locator(".name").text_content() == "blocks.31.relu", title
+        expect(current).to_be_in_viewport()
+
+
+def test_a_long_name_keeps_its_ending(tab):
+    tab.open(LONG_NAME).compare("healthy").resize(900)
+    for place in (".menu .name", ".run-title .name", ".chip .name"):
+        name = tab.find(place).first
+        frame, text = name.bounding_box(), name.locator("bdi").bounding_box()
+        assert name.text_content() == LONG_NAME
+        assert text["width"] > frame["width"] > 100, place
+        assert text["x"] + text["width"] == pytest.approx(frame["x"] + frame["width"], abs=1)
+
+
+def test_a_run_with_no_statistics_does_not_hide_the_one_it_is_compared_with(tab):
+    alone = tab.open("healthy").map()
+    for choose in (tab.compare, tab.open):
+        choose("scalars-only")
+        assert tab.find(".heat-map").first.is_visible()
+        np.testing.assert_array_equal(tab.map(), alone)
+        assert tab.texts(".remark")[0].startswith("scalars-only has no layer statistics")
+
+
+@pytest.mark.parametrize("size", [(1280, 800), (390, 780)], ids=["laptop", "phone"])
+def test_no_label_of_an_axis_touches_another_or_is_cut_off(tab, size):
+    tab.open("healthy").compare("vanishing").resize(*size).click_cell(1, 5)
+    for figure in tab.find(".tensor").all():
+        figure.scroll_into_view_if_needed()
+        tab.frame.evaluate("new Promise(requestAnimationFrame)")
+    expect(tab.find(".histogram .point").last).to_be_attached()
+    labels, faults = tab.frame.evaluate(LABEL_FAULTS)
+    assert labels > 100
+    assert faults == []
+
+
+def test_a_loss_that_is_never_finite_gets_no_axis(tab):
+    tab.open(LONG_NAME).measure("Gradient size")
+    assert tab.texts(".loss .ytick text, .legend-bar .xtick text, .profile-axis .xtick text") == []
+    assert tab.find(".no-loss").first.inner_text() == "The loss is NaN or infinite at every step."
 
 
 def test_two_runs_stand_side_by_side_on_one_scale(tab, logs):
@@ -247,7 +347,7 @@ def test_a_run_that_lacks_the_chosen_step_says_which_it_shows(tab, logs):
 
 
 def test_unlike_models_can_be_compared(tab):
-    tab.open("healthy").compare("deep").filter("dense1 stem").click(".label", "stem")
+    tab.open("healthy").compare("deep").filter("dense1, stem").click(".label", "stem")
     assert np.isnan(tab.map(0)[tab.labels.index("stem")]).all()
     assert np.isnan(tab.map(1)[tab.labels.index("dense1")]).all()
 
@@ -289,9 +389,21 @@ def test_a_phone_has_room_for_the_controls_and_the_map(tab):
     controls = tab.find(".toolbar :is(select, button, input)")
     right = max(controls.evaluate_all("all => all.map((c) => c.getBoundingClientRect().right)"))
     cells = tab.find(".cells").first.bounding_box()
-    tab.resize(1440)
     assert right <= 400
     assert cells["width"] > 120
+
+
+def test_on_a_phone_the_panel_opens_in_sight_and_leaves_the_chosen_row_in_sight(tab):
+    tab.open("deep").resize(390, 780)
+    if tab.find(".expanded").count():
+        tab.click(".handle")
+    assert tab.find(".curve").first.is_hidden()
+
+    tab.click(".label .name", "head")
+    expect(tab.find(".details h2")).to_have_text("head")
+    expect(tab.find(".curve .scatterlayer").first).to_be_in_viewport()
+    row, sheet = (tab.find(each).bounding_box() for each in (".selected", ".details"))
+    assert 0 < row["y"] < sheet["y"] - row["height"]
 
 
 def test_the_page_follows_tensorboards_theme(tab):

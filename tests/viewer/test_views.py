@@ -17,7 +17,7 @@ from layerboard.torch import watch
 from layerboard.viewer import wire
 from layerboard.viewer.following import FollowedRun
 from layerboard.viewer.loss import Loss, thinned
-from tests.viewer.training import Training, digits, poison, shallow, train
+from tests.viewer.training import Training, Transformer, digits, poison, shallow, train
 
 
 def measure(logdir, name):
@@ -62,6 +62,41 @@ def test_each_measure_is_what_it_says(tmp_path):
     assert expected["dead"][0] >= 0.25
     for name, values in expected.items():
         assert measure(tmp_path, name)["dense1"] == pytest.approx(values, rel=1e-4), name
+
+
+def test_each_measure_of_the_inside_is_what_it_says(tmp_path):
+    model, (x, y) = Transformer(), (each[:64] for each in digits())
+    twin, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
+    with watch(model, logdir=tmp_path, kinds="all", strict=True):
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    def rms(*tensors):
+        return torch.cat([each.flatten() for each in tensors]).square().mean().sqrt().item()
+
+    tokens = twin.embed(x.view(-1, 8, 8))
+    attended, weights = twin.attention(tokens, tokens, tokens, average_attn_weights=False)
+    projected = nn.functional.linear(tokens, *list(twin.attention.parameters())[:2])
+    queries, keys, _ = projected.view(64, 8, 3, 2, 16).permute(2, 0, 3, 1, 4)
+    gates, chosen = twin.mixture.router(tokens + attended).softmax(-1).max(-1)
+    scores = twin(x)
+    (slope,) = torch.autograd.grad(nn.functional.cross_entropy(scores, y), scores)
+    moments = [optimizer.state[each]["exp_avg_sq"] for each in model.head.parameters()]
+    entropy = torch.special.entr(weights).sum(-1).mean().item()
+    expected = {
+        ("attention_logits", "attention"): (queries @ keys.mT / 4).abs().max().item(),
+        ("attention_entropy", "attention"): entropy / np.log(8),
+        ("experts", "mixture"): 1 - len(chosen.unique()) / 4,
+        ("taps/gate", "mixture"): rms(gates),
+        ("activation_gradients", "head"): rms(slope),
+        ("optimizer_state/exp_avg_sq", "head"): rms(*moments),
+    }
+    for (name, layer), value in expected.items():
+        assert measure(tmp_path, name)[layer] == pytest.approx({0: value}, rel=1e-4), name
+    (experts,) = (
+        FollowedRun(str(tmp_path)).views().details(["mixture"], [], 1)["mixture"]["experts"]
+    )
+    assert experts["tokens"] == chosen.flatten().bincount(minlength=4).tolist()
 
 
 def test_only_rectified_units_can_be_dead_and_they_belong_to_their_weights(tmp_path):

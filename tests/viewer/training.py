@@ -8,10 +8,13 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from layerboard import LayerboardWarning
+from layerboard import LayerboardWarning, tap
 from layerboard.torch import watch
 
 WIDTH = 32
+SPIKES = (110, 170, 230, 290, 350)
+# Its loss is NaN from the first step.
+LONG_NAME = "sweeps/2031-05-17/residual-network-on-digits-with-a-long-description-seed-17"
 HOSTILE = "<img src=x onerror=alert(1)></script><b>&amp;"
 
 
@@ -54,10 +57,44 @@ def residual(blocks=33):
     return nn.Sequential(OrderedDict(parts))
 
 
+class Mixture(nn.Module):
+    """Every token goes to one of the first two of four experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(WIDTH, 4)
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.router.bias.data[2:] = -100
+
+    def forward(self, x):
+        weights, chosen = self.router(x).softmax(-1).max(-1)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            mixed[chosen == number] = expert(x[chosen == number])
+        return mixed * tap("gate", weights)[..., None]
+
+
+class Transformer(nn.Module):
+    """It reads a digit as eight rows."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Linear(8, WIDTH)
+        self.attention = nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+        self.mixture = Mixture()
+        self.head = nn.Linear(8 * WIDTH, 10)
+
+    def forward(self, x):
+        x = self.embed(x.view(-1, 8, 8))
+        x = x + self.attention(x, x, x, need_weights=False)[0]
+        return self.head((x + self.mixture(x)).flatten(1))
+
+
 def cut_off():
-    """The loss does not depend on the first layer."""
+    """The loss does not depend on the first two layers."""
     model = shallow()
-    model.relu1.register_forward_hook(lambda module, inputs, output: output.detach())
+    model.relu2.register_forward_hook(lambda module, inputs, output: output.detach())
     return model
 
 
@@ -74,11 +111,21 @@ class Training:
     """A training loop that can be paused. `before_step(step)` may do the model some harm."""
 
     def __init__(
-        self, model, logdir, rate=0.03, before_step=None, clip=None, start_step=0, **options
+        self,
+        model,
+        logdir,
+        rate=0.03,
+        before_step=None,
+        clip=None,
+        start_step=0,
+        optimizer=torch.optim.SGD,
+        clears=True,
+        **options,
     ):
         self.model, self.step, self._before_step = model, start_step, before_step
-        self._clip = clip
-        self._optimizer = torch.optim.SGD(model.parameters(), rate)
+        self._clip, self._clears = clip, clears
+        self.optimizer = optimizer(model.parameters(), rate)
+        options = {"budget": None, "hparams": {"rate": rate, "batch": 64}} | options
         self._random = torch.Generator().manual_seed(0)
         self.watcher = watch(model, logdir=logdir, start_step=start_step, strict=True, **options)
 
@@ -89,11 +136,12 @@ class Training:
                 self._before_step(self.step)
             batch = torch.randint(len(x), (64,), generator=self._random)
             loss = nn.functional.cross_entropy(self.model(x[batch]), y[batch])
-            self._optimizer.zero_grad()
+            if self._clears:
+                self.optimizer.zero_grad()
             loss.backward()
             if self._clip:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
-            self._optimizer.step()
+            self.optimizer.step()
             self.watcher.log(loss=loss)
             self.step += 1
         self.watcher.writer.flush()
@@ -114,15 +162,24 @@ def poison(layer, step):
     return before_step
 
 
-def jolt(layer, step, factor=1e8):
-    """At `step` alone, the layer's output is far too large."""
+def jolt(layer, *steps, factor=1e8):
+    """At these steps alone, the layer's output is far too large."""
     now = [None]
 
     def scale(module, inputs, output):
-        return output * factor if now[0] == step else output
+        return output * factor if now[0] in steps else output
 
     layer.register_forward_hook(scale)
     return lambda each: now.__setitem__(0, each)
+
+
+def train_with_a_wrong_rate(logdir):
+    """For three steps, the rate is a hundred times too high."""
+    training = Training(shallow(), logdir)
+    for rate, until in ((0.03, 139), (3.0, 142), (0.03, 220)):
+        training.optimizer.param_groups[0]["lr"] = rate
+        training.until(until)
+    training.watcher.close()
 
 
 def train_all(logs):
@@ -134,6 +191,14 @@ def train_all(logs):
     train(shallow(), logs / "weights-only", 4, kinds=["weights"])
     with pytest.warns(LayerboardWarning, match="no training step"):
         watch(shallow(), logdir=logs / "untrained").close()
+
+    train(shallow(), logs / "stale", 100, rate=0.1, clears=False)
+    train_with_a_wrong_rate(logs / "wrong-rate")
+    model = shallow()
+    train(model, logs / "spikes", 400, before_step=jolt(model.output, *SPIKES, factor=-20), clip=1)
+    train(Transformer(), logs / "inside", 100, rate=1e-3, optimizer=torch.optim.Adam, kinds="all")
+    model = shallow()
+    train(model, logs / LONG_NAME, 4, before_step=poison(model.dense1, 0))
 
     deep = residual()
     train(deep, logs / "deep", 20, rate=0.003, before_step=poison(deep.blocks[20].expand, 16))

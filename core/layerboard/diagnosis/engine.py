@@ -15,7 +15,7 @@ from layerboard.diagnosis.finding import Finding
 from layerboard.diagnosis.ignoring import is_ignored_in
 from layerboard.diagnosis.network import Network
 from layerboard.diagnosis.rule import Check, Group, Rule, Symptom
-from layerboard.diagnosis.rules import BY_NAME, non_finite
+from layerboard.diagnosis.rules import BY_NAME, loss_spike, non_finite
 from layerboard.diagnosis.snapshot import Past, Snapshot, rearranged
 from layerboard.model.arrays import Array
 from layerboard.model.tables import Model, Table
@@ -109,6 +109,11 @@ class Diagnosis:
             return is_info, 1 if check is None else 0 if check.damages_weights else 2, record.onset
 
         return self._shown(sorted(self._records, key=rank))
+
+    @property
+    def spikes(self) -> dict[int, int]:
+        """The first and last step of each spike in the loss."""
+        return dict(self._past.state(loss_spike.Spikes).spans) if self._past else {}
 
     def wants_follow_up(self, step: int) -> bool:
         """Whether this step's sample showed something new that only needs to be seen again."""

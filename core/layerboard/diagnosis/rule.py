@@ -106,6 +106,9 @@ class Rule:
     group: str | None = None
     # The viewer's measure that shows the fault: a key of `viewer.measures.MEASURES`.
     measure: str = "gradients"
+    # For a fault of the loss, the data or the loop, its place in the viewer's Training panel: one
+    # of `viewer.training.SECTIONS`.
+    section: str | None = None
     # What it remembers between samples. Its checks get it with `past.state(TheClass)`.
     state: type[State] | None = None
     severity: str = "warning"

@@ -38,8 +38,14 @@ def tensors_by_layer(
     by_layer = defaultdict(list)
     for key in (key for kind in KINDS for key in series if key.kind == kind):
         name = key.tag.removeprefix(f"{key.layer}/")
-        by_layer[key.layer].append({"name": name, **series[key].packed()})
+        by_layer[key.layer].append({"name": name, "kind": key.kind, **series[key].packed()})
     return by_layer
+
+
+def tokens_by_expert(layer: str, tables: Sequence[Table]) -> list[dict[str, Any]]:
+    """How a mixture has shared out its tokens, at each step."""
+    counts = ((table.step, table.facts.expert_tokens.get(layer)) for table in tables)
+    return [{"step": step, "tokens": tokens} for step, tokens in counts if tokens]
 
 
 def widest_steps(layer: str, tables: Sequence[Table]) -> set[int]:

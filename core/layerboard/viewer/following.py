@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from layerboard.diagnosis.engine import Diagnosis
 from layerboard.diagnosis.finding import Finding
 from layerboard.format.histograms import Batch
-from layerboard.model.losses import loss_tag
 from layerboard.model.tables import Model, Table
 from layerboard.reading.history import History
 from layerboard.reading.series import scalars_by_tag
-from layerboard.viewer.loss import Loss
-from layerboard.viewer.views import Views
+from layerboard.viewer import training
+from layerboard.viewer.summary import Summary, summary_of
+from layerboard.viewer.views import Payload, Views
 
 
 class FollowedRun:
@@ -37,6 +37,21 @@ class FollowedRun:
         """Those of the samples judged so far."""
         with self._lock:
             return list(self._diagnosis.findings)
+
+    def overview(self, seconds: float) -> Payload:
+        """Read on, and diagnose for about so long."""
+        views = self.views(read_on=True)
+        unjudged = self.judge(views, seconds)
+        with self._lock:
+            return views.overview(self._diagnosis.findings, unjudged, self._diagnosis.spikes)
+
+    def summary(self, seconds: float) -> Summary | None:
+        """Read on, and diagnose for about so long. None if that was not enough."""
+        views = self.views(read_on=True)
+        if self.judge(views, seconds):
+            return None
+        with self._lock:
+            return summary_of(self._history, views, self._diagnosis.findings)
 
     def views(self, read_on: bool = False) -> Views:
         if self._views and not read_on:
@@ -68,10 +83,9 @@ class FollowedRun:
 
 def views_of(history: History) -> Views:
     """The run as it stands, unaffected by what `history` reads later."""
-    loss = None
-    if tag := loss_tag(tag for tag, points in history.scalars.items() if points):
-        scalars = scalars_by_tag({tag: history.scalars[tag]})[tag]
-        loss = Loss(tag, scalars.steps, scalars.values)
+    tags = [tag for tag, points in history.scalars.items() if points]
+    scalars = scalars_by_tag({tag: history.scalars[tag] for tag in training.wanted(tags)})
+    loss, curves = training.split(scalars)
     records = defaultdict(list)
     for point in history.histogram_records:
         records[point.step].append(point)
@@ -82,7 +96,8 @@ def views_of(history: History) -> Views:
             with contextlib.suppress(OSError, ValueError):
                 yield history.sample_histograms(point)
 
-    return Views(history.model.layers, history.samples, loss, _damage(history), histograms_at)
+    layers, damage = history.model.layers, _damage(history)
+    return Views(layers, history.samples, loss, damage, histograms_at, curves)
 
 
 def _damage(history: History) -> list[str]:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from layerboard.format.codec import MODEL_TAG
 from layerboard.storage.files import event_files, normalized, open_file, run_folders
@@ -25,7 +26,8 @@ class Logdir:
         self._lock = threading.Lock()
         self._folders: dict[str, str] = {}
         self._listed_until = 0.0
-        self._follow = lru_cache(_MOST_IN_MEMORY)(FollowedRun)
+        self._followed: WeakValueDictionary[str, FollowedRun] = WeakValueDictionary()
+        self._viewed = lru_cache(_MOST_IN_MEMORY)(self.follow)
 
     def folders(self) -> dict[str, str]:
         with self._lock:
@@ -38,8 +40,12 @@ class Logdir:
     def run(self, name: str) -> FollowedRun | None:
         """A name is only ever looked up, never joined to a path, so it cannot lead elsewhere."""
         folder = self._folders.get(name) or self.folders().get(name)
+        return self._viewed(folder) if folder else None
+
+    def follow(self, folder: str) -> FollowedRun:
+        """It stays in memory only while it is held, and is shared until then."""
         with self._lock:
-            return self._follow(folder) if folder else None
+            return self._followed.setdefault(folder, FollowedRun(folder))
 
     def newest_of_ours(self) -> str | None:
         """The run begun last, among those that layerboard has written to."""

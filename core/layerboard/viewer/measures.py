@@ -13,7 +13,7 @@ import numpy as np
 
 from layerboard.diagnosis.network import Network
 from layerboard.model.arrays import Array
-from layerboard.model.kinds import KINDS, SCALED_KINDS
+from layerboard.model.kinds import ENTROPY, KINDS, LOGITS, SCALED_KINDS
 from layerboard.model.layers import Layer
 from layerboard.model.tables import Index, Key, Table
 
@@ -24,6 +24,11 @@ class Stack:
     def __init__(self, tables: Sequence[Table], columns: Array, width: int) -> None:
         """`columns` has the layer that each row counts towards, or -1."""
         self._tables, self._columns, self._width = tables, columns, width
+
+    def named(self, name: str) -> "Stack":
+        """Only the tensors of this name, such as one tap."""
+        is_named = [_name_of(key) == name for key in self._tables[0].index.keys]
+        return Stack(self._tables, np.where(is_named, self._columns, -1), self._width)
 
     def total(self, kind: str, field: str, combine: np.ufunc = np.add, part: str = "rows") -> Array:
         """`field`, combined over each layer's tensors of this kind."""
@@ -46,6 +51,11 @@ class Stack:
 
     def norm(self, kind: str) -> Array:
         return self.total(kind, "norm", np.hypot)
+
+
+def _name_of(key: Key) -> str:
+    """An optimizer's state has one name for all parameters."""
+    return key.tensor.rpartition("/")[2] if key.kind == "optimizer_state" else key.tensor
 
 
 def _size(kind: str, stack: Stack) -> Array:
@@ -71,6 +81,25 @@ def _non_finite_count(stack: Stack) -> Array:
     return np.where(np.isnan(counts).all(axis=0), np.nan, np.nansum(counts, axis=0))
 
 
+def _largest_logit(stack: Stack) -> Array:
+    logits = stack.named(LOGITS)
+    peak = np.fmax(logits.total("attention", "max"), -logits.total("attention", "min"))
+    return np.where(logits.non_finite("attention") > 0, np.inf, peak)
+
+
+def _entropy_share(stack: Stack) -> Array:
+    """Over the entropy of even attention to as many keys as a query sees on average."""
+    logits, entropy = stack.named(LOGITS), stack.named(ENTROPY)
+    keys = logits.total("attention", "count") / entropy.total("attention", "count")
+    share = np.where(keys > 1, entropy.total("attention", "mean") / np.log(keys), np.nan)
+    return np.where(entropy.non_finite("attention") > 0, np.inf, share.clip(0, 1))
+
+
+def _idle_share(stack: Stack) -> Array:
+    share: Array = stack.total("experts", "zeros") / stack.total("experts", "count")
+    return share
+
+
 def _own_layers(layers: Sequence[Layer]) -> Callable[[Key], str | None]:
     return lambda key: key.layer
 
@@ -94,6 +123,12 @@ class Measure:
     compute: Callable[[Stack], Array]
     # Given the model's layers, says which of them each tensor counts towards, if any.
     attribute: Callable[[Sequence[Layer]], Callable[[Key], str | None]] = _own_layers
+    # The kind of tensor without which a run is not offered this measure, if any.
+    needs: str | None = None
+
+    def described(self, key: str) -> dict[str, str | None]:
+        fields = ("title", "scale", "meaning", "missing", "needs")
+        return {"key": key, **{each: getattr(self, each) for each in fields}}
 
 
 MEASURES = {
@@ -140,7 +175,67 @@ MEASURES = {
         "This run has no tensors.",
         _non_finite_count,
     ),
+    "activation_gradients": Measure(
+        "Activation gradient",
+        "size",
+        "Root mean square of the loss's gradient with respect to each layer's output",
+        "This run has no gradients of activations. See the option kinds=.",
+        partial(_size, "activation_gradients"),
+        needs="activation_gradients",
+    ),
+    "attention_logits": Measure(
+        "Attention logits",
+        "size",
+        "Largest magnitude among the logits of each attention",
+        "This run has no attention.",
+        _largest_logit,
+        needs="attention",
+    ),
+    "attention_entropy": Measure(
+        "Attention entropy",
+        "share",
+        "100% if each query looks at all keys alike, and 0 if it looks at one",
+        "This run has no attention.",
+        _entropy_share,
+        needs="attention",
+    ),
+    "experts": Measure(
+        "Idle experts",
+        "share",
+        "Share of each mixture's experts that got no token in that step",
+        "This run has no mixture of experts.",
+        _idle_share,
+        needs="experts",
+    ),
 }
+# Tensors of these kinds are alike only if their names are, so each name is a measure of its own.
+_BY_NAME = {
+    "taps": ("Tap: {}", "Root mean square of the value tapped as {} in each layer"),
+    "optimizer_state": ("Optimizer: {}", "Root mean square of the optimizer's {} for each layer"),
+}
+_MOST_NAMES = 16
+
+
+def measure_called(key: str) -> Measure | None:
+    """One of `MEASURES`, or one of a name, such as `taps/gate`."""
+    kind, _, name = key.partition("/")
+    if kind not in _BY_NAME or not name:
+        return MEASURES.get(key)
+    title, meaning = (each.format(name) for each in _BY_NAME[kind])
+    missing = f"This run has no tensor named {name}."
+    return Measure(
+        title, "size", meaning, missing, lambda stack: _size(kind, stack.named(name)), needs=kind
+    )
+
+
+def measures_in(indexes: Collection[Index]) -> dict[str, Measure]:
+    """The measures that every run is offered, and those for which these tables have the tensors."""
+    kinds = {kind for index in indexes for kind, rows in index.rows_of.items() if len(rows)}
+    keys = [key for key, each in MEASURES.items() if each.needs in (None, *kinds)]
+    for kind in _BY_NAME:
+        names = (_name_of(index.keys[row]) for index in indexes for row in index.rows_of[kind])
+        keys += [f"{kind}/{name}" for name in dict.fromkeys(names)][:_MOST_NAMES]
+    return {key: measure for key in keys if (measure := measure_called(key))}
 
 
 class Map(NamedTuple):

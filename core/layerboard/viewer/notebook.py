@@ -4,10 +4,9 @@ import html
 
 from layerboard.diagnosis.finding import Finding
 from layerboard.model.layers import Layer
-from layerboard.model.losses import loss_tag
 from layerboard.model.tables import Table
 from layerboard.reading.series import Scalars
-from layerboard.viewer.loss import Loss
+from layerboard.viewer import training
 from layerboard.viewer.page import JudgedRun, page
 from layerboard.viewer.views import Views
 
@@ -21,8 +20,7 @@ _HEIGHT, _FINDING_HEIGHT, _MOST_FINDINGS_IN_VIEW = 560, 60, 2
 def views_of(
     layers: list[Layer], tables: list[Table], scalars: dict[str, Scalars], skipped: list[str]
 ) -> Views:
-    tag = loss_tag(scalars)
-    loss = Loss(tag, scalars[tag].steps, scalars[tag].values) if tag else None
+    loss, _ = training.split(scalars)
     return Views(layers, tables, loss, skipped)
 
 
@@ -30,7 +28,7 @@ def display_html(path: str, summary: str, views: Views, findings: list[Finding])
     # The caption remains where a notebook strips scripts, as one that is not trusted does.
     caption = f"<p><code>{html.escape(summary)}</code></p>"
     try:
-        document = page(path, [JudgedRun(path, views, findings)], compact=True)
+        document = page(path, [JudgedRun(path, views, findings, {})], compact=True)
     except ModuleNotFoundError as error:
         listed = "".join(f"<li>{html.escape(str(each))}</li>" for each in findings)
         return f"{caption}<ul>{listed}</ul><p>{html.escape(str(error))}</p>"

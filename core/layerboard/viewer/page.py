@@ -5,17 +5,18 @@ import gzip
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from layerboard.diagnosis.finding import Finding
 from layerboard.viewer import wire
 from layerboard.viewer.assets import STATIC, plotly_script
-from layerboard.viewer.measures import MEASURES
+from layerboard.viewer.fitting import Fit
+from layerboard.viewer.summary import Summary, table_of
 from layerboard.viewer.views import Views, catalogue
 
-# For all runs together. A histogram takes about 200 bytes of the file.
-_MOST_HISTOGRAMS = 100_000
+# For all runs together. With the charting script, the file is then small enough to mail.
+_MOST_BYTES = 8_000_000
 # The browser itself then refuses any request to the network.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' data: blob:; style-src 'unsafe-inline'; "
@@ -41,12 +42,15 @@ class JudgedRun(NamedTuple):
     name: str
     views: Views
     findings: Sequence[Finding]
+    # The first and last step of each spike in the loss.
+    spikes: Mapping[int, int]
+    summary: Summary | None = None
 
 
 def page(title: str, runs: Iterable[JudgedRun], count: int = 1, compact: bool = False) -> str:
     """`count` is about how many runs will come. A `compact` page has no layer's details."""
     script = _packed(plotly_script())
-    answers = _answers(title, runs, 0 if compact else _MOST_HISTOGRAMS // count)
+    answers = _answers(title, runs, _MOST_BYTES // count, compact)
     packed = [[question, _packed(wire.encode(answer))] for question, answer in answers]
     contents = json.dumps({"compact": compact, "plotly": script, "answers": packed})
     return _PAGE.format(
@@ -60,19 +64,25 @@ def page(title: str, runs: Iterable[JudgedRun], count: int = 1, compact: bool = 
 
 
 def _answers(
-    title: str, runs: Iterable[JudgedRun], most_histograms: int
+    title: str, runs: Iterable[JudgedRun], most_bytes: int, compact: bool
 ) -> Iterator[tuple[list[str], object]]:
     """Each answer, under the question's route, run and name."""
-    is_sick = {}
-    for run, views, findings in runs:
+    summaries, is_sick = {}, {}
+    for run, views, findings, spikes, summary in runs:
         is_sick[run] = any(finding.severity != "info" for finding in findings)
-        yield ["overview", run], views.overview(findings)
-        for name in MEASURES:
-            yield ["measure", run, name], views.measure(name)
-        if most_histograms:
+        summaries[run] = summary
+        fit = Fit.of(views, most_bytes)
+        yield ["overview", run], fit.overview(views.overview(findings, spikes=spikes), views)
+        for name, measure in views.measures.items():
+            yield ["measure", run, name], fit.map(views.measure(name), measure.scale)
+        yield ["measure", run], views.measure("")  # for one that only a compared run has
+        if not compact:
+            yield ["training", run], views.training(findings, fit.histograms, fit.points)
+            # The page takes a layer's curves from the maps.
             names = {layer.name for layer in views.layers}
-            for name, details in views.details(names, findings, most_histograms).items():
-                yield ["layer", run, name], details
+            for name, details in views.details(names, findings, fit.histograms, False).items():
+                yield ["layer", run, name], fit.details(details)
+    yield ["runs"], table_of(summaries)
     yield ["catalogue"], catalogue(list(is_sick), max(is_sick, key=is_sick.__getitem__), title)
 
 

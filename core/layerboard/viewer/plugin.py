@@ -19,11 +19,15 @@ from layerboard.viewer import wire
 from layerboard.viewer.assets import STATIC, plotly_script
 from layerboard.viewer.following import FollowedRun
 from layerboard.viewer.logdir import Logdir
-from layerboard.viewer.measures import MEASURES
+from layerboard.viewer.measures import MEASURES, measure_called
+from layerboard.viewer.sweep import Sweep
 from layerboard.viewer.views import Payload, catalogue
 
 # A long run is diagnosed over several requests, so that its map is drawn first.
 _DIAGNOSIS_SECONDS = 0.2
+# And many runs are read over several, so that their table fills as they come.
+_SURVEY_SECONDS = 0.5
+_CURVE_POINTS = 1000
 # How many histograms a click on a layer may read: a sample's are stored together.
 _MOST_HISTOGRAMS = 300_000
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
@@ -35,6 +39,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
 
     def __init__(self, context: Any) -> None:
         self._logdir = Logdir(_roots(context.flags))
+        self._sweep = Sweep(self._logdir)
         threading.Thread(target=self._read_ahead, name="layerboard", daemon=True).start()
 
     def frontend_metadata(self) -> Any:
@@ -49,9 +54,11 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
             "/plotly.js": _serve_plotly,
             **{f"/static/{path.name}": partial(_serve_file, path) for path in static},
             "/catalogue": partial(_answer, self._catalogue),
+            "/runs": partial(_answer, lambda request: self._sweep.survey(_SURVEY_SECONDS)),
             "/overview": partial(_answer, self._overview),
             "/measure": partial(_answer, self._measure),
             "/layer": partial(_answer, self._layer),
+            "/training": partial(_answer, self._training),
         }
         return {route: Request.application(handler) for route, handler in handlers.items()}
 
@@ -65,23 +72,26 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
     def _catalogue(self, request: Request) -> Payload:
         runs = list(self._logdir.folders())
         wanted = request.args.get("run")
-        first = wanted if wanted in runs else self._logdir.newest_of_ours()
+        # The search for the newest run lists every folder, which is slow in a remote store.
+        is_sought = wanted not in runs and request.args.get("name") != "any"
+        first = self._logdir.newest_of_ours() if is_sought else wanted if wanted in runs else None
         return catalogue(runs, first or next(iter(runs), None), ", ".join(self._logdir.roots))
 
     def _overview(self, request: Request) -> Payload:
-        run = self._run(request)
-        views = run.views(read_on=True)
-        unjudged = run.judge(views, _DIAGNOSIS_SECONDS)
-        return views.overview(run.findings, unjudged)
+        return self._run(request).overview(_DIAGNOSIS_SECONDS)
 
     def _measure(self, request: Request) -> Payload:
-        if (name := request.args.get("name", "")) not in MEASURES:
+        if not measure_called(name := request.args.get("name", "")):
             raise errors.InvalidArgumentError(f"name is one of {list(MEASURES)}, not {name!r}")
         return self._run(request).views().measure(name)
 
     def _layer(self, request: Request) -> Payload | None:
         run, name = self._run(request), request.args.get("name", "")
         return run.views().details([name], run.findings, _MOST_HISTOGRAMS).get(name)
+
+    def _training(self, request: Request) -> Payload:
+        run = self._run(request)
+        return run.views().training(run.findings, _MOST_HISTOGRAMS, _CURVE_POINTS)
 
     def _run(self, request: Request) -> FollowedRun:
         name = request.args.get("run", "")

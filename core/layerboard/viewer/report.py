@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from layerboard.diagnosis.engine import diagnose
+from layerboard.diagnosis.engine import Diagnosis
 from layerboard.notices import say
 from layerboard.reading.history import History
 from layerboard.storage import files
 from layerboard.viewer.following import views_of
 from layerboard.viewer.logdir import run_name
 from layerboard.viewer.page import JudgedRun, page
+from layerboard.viewer.summary import summary_of
 
 
 def report(path: str, folders: Sequence[str], histories: Iterable[History]) -> str:
@@ -31,7 +32,11 @@ def _judged(names: Iterable[str], histories: Iterable[History], root: str) -> It
             say(damage[0] + (f" (and {len(damage) - 1:,} more)" if damage[1:] else ""))
         if views.samples:
             is_empty = False
-            yield JudgedRun(name, views, diagnose(history.model, views.samples))
+            diagnosis = Diagnosis()
+            for table in views.samples:
+                diagnosis.observe(history.model, table)
+            summary = summary_of(history, views, diagnosis.findings)
+            yield JudgedRun(name, views, diagnosis.findings, diagnosis.spikes, summary)
         else:
             left_out.append(name)
     if is_empty:

@@ -14,6 +14,8 @@ def encode(payload: object) -> bytes:
 
 def _typed(array: Array) -> dict[str, str]:
     """float32 halves the size, and serves unless it changes a whole number or loses a tiny one."""
+    if array.dtype == np.uint8:
+        return {"uint8": base64.b64encode(array.tobytes()).decode()}
     with np.errstate(all="ignore"):
         single, whole = array.astype("<f4"), array == np.floor(array)
     fits = np.array_equal(single[whole], array[whole]) and not array[single == 0].any()

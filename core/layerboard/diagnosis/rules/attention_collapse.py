@@ -120,4 +120,4 @@ def _rows_in(index: Index, network: Network) -> Array:
 
 
 CHECKS = [Check(attention_collapse, priority=95, causes=["vanishing-gradients"], follows_up=True)]
-RULE = Rule("attention-collapse", CHECKS, measure="activations", state=FirstPeaks)
+RULE = Rule("attention-collapse", CHECKS, measure="attention_entropy", state=FirstPeaks)

@@ -142,4 +142,4 @@ CHECKS = [
     Check(partial(target_scale, least=HUGE_TARGET), 7, causes=_OF_HUGE_TARGETS, is_setup=True),
     Check(partial(target_scale, least=LARGE_TARGET), 12, causes=["saturation"], is_setup=True),
 ]
-RULE = Rule("data-scale", CHECKS, measure="activations")
+RULE = Rule("data-scale", CHECKS, measure="activations", section="data")

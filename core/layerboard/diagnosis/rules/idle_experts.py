@@ -107,4 +107,4 @@ def idle_experts(now: Snapshot, past: Past) -> Symptom | None:
 
 
 CHECKS = [Check(idle_experts, priority=105)]
-RULE = Rule("idle-experts", CHECKS, state=Loads)
+RULE = Rule("idle-experts", CHECKS, measure="experts", state=Loads)

@@ -63,4 +63,6 @@ def learning_rate_collapse(now: Snapshot, past: Past) -> Symptom | None:
 
 _CAUSES = [Group.WEAK_SIGNAL, "not-updated"]
 CHECKS = [Check(learning_rate_collapse, priority=9, causes=_CAUSES, is_setup=True)]
-RULE = Rule("learning-rate-collapse", CHECKS, measure="updates", state=Rates)
+RULE = Rule(
+    "learning-rate-collapse", CHECKS, measure="updates", section="learning_rate", state=Rates
+)

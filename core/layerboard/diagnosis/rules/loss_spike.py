@@ -29,7 +29,7 @@ LEAD = 16
 MOVED = 1.5
 # More harmless spikes than these would leave no room for a finding on a harmful one.
 MOST_HARMLESS = 3
-_RECENT, _MOST_NAMED = 8, 3
+_RECENT, _MOST_NAMED, _MOST_SPANS = 8, 3, 200
 
 _ADVICE = {
     "rate": "Check the schedule at that step, and that a resume restores the scheduler's state. If "
@@ -140,6 +140,8 @@ class Spikes(State):
         # The spike that is under way, and the largest that has ended since the previous sample.
         self.open: Spike | None = None
         self.ended: Spike | None = None
+        # The first and last step of each notable spike, also of those that get no finding.
+        self.spans: dict[int, int] = {}
         self._loss, self._norm = jumps.Level(jumps.LOSS), jumps.Level(jumps.NORM)
         self._rates: defaultdict[str, _Rate] = defaultdict(_Rate)
         self._rate_jumps: list[Jump] = []
@@ -165,6 +167,8 @@ class Spikes(State):
             self.open.during = now.table
         if self.open and now.facts.final and not self.open.is_alarming(now):
             self._end(self.open, now)
+        if self.open:
+            self._note(self.open, now)
         self._harmless += self.ended is not None
         self._tables.append(now.table)
         for found in (self._rate_jumps, self._norm_jumps):
@@ -195,10 +199,15 @@ class Spikes(State):
         if spike.recovered is not None or (spike.has_lasted and step >= spike.ends_at):
             self._end(spike, now)
 
+    def _note(self, spike: Spike, now: Snapshot) -> None:
+        if len(self.spans) < _MOST_SPANS and spike.is_notable(now):
+            self.spans[spike.step] = spike.last_step
+
     def _end(self, spike: Spike, now: Snapshot) -> None:
         self.open = None
         if (steps := spike.last_step - spike.step) > spike.patience:
             self._patience = 2 * steps
+        self._note(spike, now)
         if spike.recovered is None:  # the curve has a new level
             self._loss = jumps.Level(jumps.LOSS)
         elif not spike.is_notable(now):
@@ -317,4 +326,4 @@ CHECKS = [
         runs_at_end=True,
     ),
 ]
-RULE = Rule("loss-spike", CHECKS, measure="activations", state=Spikes)
+RULE = Rule("loss-spike", CHECKS, measure="activations", section="loss", state=Spikes)

@@ -201,4 +201,4 @@ CHECKS = [
     Check(each, priority, caused_by=[ANY_RULE], blame_last=True, runs_at_end=True)
     for each, priority in ((not_learning, 180), (not_recovered, 181))
 ]
-RULE = Rule("not-learning", CHECKS, measure="updates", state=Batches)
+RULE = Rule("not-learning", CHECKS, measure="updates", section="loss", state=Batches)

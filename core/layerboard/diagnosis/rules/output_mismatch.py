@@ -224,4 +224,4 @@ CHECKS = [
     Check(risky_output, priority=11, causes=Group.ALL, is_setup=True),
     Check(unbounded_loss, priority=13, causes=["exploding"], is_setup=True),
 ]
-RULE = Rule("output-mismatch", CHECKS, measure="activations")
+RULE = Rule("output-mismatch", CHECKS, measure="activations", section="loss_function")

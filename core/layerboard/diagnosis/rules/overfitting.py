@@ -51,4 +51,6 @@ def overfitting(now: Snapshot, past: Past) -> Symptom | None:
 
 
 CHECKS = [Check(overfitting, priority=190, blame_last=True, runs_at_end=True)]
-RULE = Rule("overfitting", CHECKS, measure="weights", state=Validation, severity="info")
+RULE = Rule(
+    "overfitting", CHECKS, measure="weights", section="loss", state=Validation, severity="info"
+)

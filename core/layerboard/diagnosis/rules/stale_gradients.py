@@ -27,4 +27,4 @@ def stale_gradients(now: Snapshot, past: Past) -> Symptom | None:
 
 
 CHECKS = [Check(stale_gradients, priority=4, causes=Group.ALL, is_setup=True)]
-RULE = Rule("stale-gradients", CHECKS)
+RULE = Rule("stale-gradients", CHECKS, section="gradient_norm")

@@ -144,4 +144,6 @@ def _not_shares(term: LossTerm) -> Words:
 _PROBLEMS = (_broadcast, _not_binary, _not_classes, _not_shares)
 _CAUSES = [*Group.ALL, "not-updated", "data-scale", "weight-decay"]
 CHECKS = [Check(target_mismatch, priority=3, causes=_CAUSES, is_setup=True)]
-RULE = Rule("target-mismatch", CHECKS, measure="activations", state=LastSeen)
+RULE = Rule(
+    "target-mismatch", CHECKS, measure="activations", section="loss_function", state=LastSeen
+)

@@ -28,4 +28,4 @@ def unregistered_parameters(now: Snapshot, past: Past) -> Symptom | None:
 
 
 CHECKS = [Check(unregistered_parameters, priority=5, is_setup=True)]
-RULE = Rule("unregistered-parameters", CHECKS, measure="updates")
+RULE = Rule("unregistered-parameters", CHECKS, measure="updates", section="loop")

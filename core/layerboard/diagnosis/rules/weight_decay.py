@@ -67,4 +67,4 @@ CHECKS = [
         weight_decay, priority=10, causes=_CAUSES, is_setup=True, follows_up=True, runs_at_end=True
     )
 ]
-RULE = Rule("weight-decay", CHECKS, measure="weights")
+RULE = Rule("weight-decay", CHECKS, measure="weights", section="weight_norm")

@@ -107,4 +107,4 @@ CHECKS = [
     # It does not affect training, so it is no cause of anything there.
     Check(evaluated_in_train_mode, priority=170, runs_at_end=True),
 ]
-RULE = Rule("wrong-mode", CHECKS, measure="activations", state=Modes)
+RULE = Rule("wrong-mode", CHECKS, measure="activations", section="loop", state=Modes)

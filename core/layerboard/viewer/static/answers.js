@@ -1,7 +1,8 @@
 // What the page knows about the runs. An answer stays the same object until it is out of date.
 
-const TYPED = { float32: Float32Array, float64: Float64Array };
-const MOST_KEPT = 32;
+import { decode } from "./packed.js";
+
+const MOST_KEPT = 80;
 
 export class Answers {
   #ask;
@@ -13,72 +14,79 @@ export class Answers {
   }
 
   catalogue() {
-    return this.#get(["catalogue"]);
+    return this.#get(["catalogue", "", "any"]);
+  }
+
+  /** The table of all runs. */
+  runs() {
+    return this.#get(["runs"]);
   }
 
   overview(run) {
     return this.#get(["overview", run]);
   }
 
-  /** A `measure` or a `layer` of a run, as of its overview. */
-  async about(route, run, name) {
+  /** A `measure`, a `layer` or the `training` of a run, as of its overview. */
+  async about(route, run, ...name) {
     const { version } = await this.overview(run);
-    return this.#get([route, run, name], version);
+    return this.#get([route, run, ...name], version);
+  }
+
+  /** A report leaves out a layer's curves, since they are rows of the maps of these `measures`. */
+  async layer(run, name, measures) {
+    const details = await this.about("layer", run, name);
+    if (!details || details.curves) return details;
+    const maps = await Promise.all(measures.map(({ key }) => this.about("measure", run, key)));
+    const curves = maps.flatMap(({ layers, steps, values }, at) => {
+      const start = layers.indexOf(name) * steps.length;
+      const curve = { steps, values: values.subarray(start, start + steps.length) };
+      return start < 0 ? [] : [[measures[at].key, curve]];
+    });
+    return { ...details, curves: Object.fromEntries(curves) };
   }
 
   /**
    * Ask for the catalogue and these runs' overviews again. Returns whether any has changed.
-   * Naming the run to stay `on` spares the search for the one to open.
+   * Unless it is to `seekNewest`, the catalogue's `first` is any run.
    */
-  async refresh(runs, on) {
-    let changed = await this.#renew(["catalogue"], [on]);
+  async refresh(runs, seekNewest) {
+    let changed = await this.#renew(["catalogue", "", "any"], seekNewest && ["catalogue"]);
     const { runs: listed } = await this.catalogue();
     for (const run of listed) {
       if (runs.includes(run)) changed = (await this.#renew(["overview", run])) || changed;
-      else this.#kept.delete(keyOf(["overview", run]));
+      else this.#kept.delete(JSON.stringify(["overview", run]));
     }
     return changed;
   }
 
-  async #renew(question, hints = []) {
-    const text = await this.#ask(...question, ...hints);
-    const key = keyOf(question);
+  refreshRuns() {
+    return this.#renew(["runs"]);
+  }
+
+  async #renew(question, asked) {
+    const text = await this.#ask(...(asked || question));
+    const key = JSON.stringify(question);
     if ((await this.#kept.get(key)?.text) === text) return false;
-    this.#keep(key, Promise.resolve(text));
+    this.#keep(key, { text: Promise.resolve(text) });
     return true;
   }
 
   #get(question, version) {
-    const key = keyOf(question, version);
+    const key = JSON.stringify(question);
     const kept = this.#kept.get(key);
-    return this.#keep(key, kept?.text ?? this.#ask(...question), kept?.answer);
+    const isCurrent = kept && kept.version === version;
+    return this.#keep(key, isCurrent ? kept : { text: this.#ask(...question), version });
   }
 
-  #keep(key, text, answer = text.then(decode)) {
-    answer.catch(() => this.#kept.delete(key));
+  #keep(key, entry) {
+    if (!entry.answer) {
+      entry.answer = entry.text.then(decode);
+      entry.answer.catch(() => this.#kept.get(key) === entry && this.#kept.delete(key));
+    }
     // A Map keeps its order, so the first key is the one used least recently.
     this.#kept.delete(key);
-    this.#kept.set(key, { text, answer });
+    this.#kept.set(key, entry);
     if (this.#kept.size > MOST_KEPT) this.#kept.delete(this.#kept.keys().next().value);
-    return answer;
+    return entry.answer;
   }
-}
-
-export function bytesOf(base64) {
-  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(base64);
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  return bytes;
-}
-
-function keyOf(question, version = "") {
-  return JSON.stringify([...question, version]);
-}
-
-function decode(text) {
-  return JSON.parse(text, (_, value) => {
-    const type = Object.keys(TYPED).find((name) => typeof value?.[name] === "string");
-    return type ? new TYPED[type](bytesOf(value[type]).buffer) : value;
-  });
 }

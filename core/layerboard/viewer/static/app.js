@@ -1,82 +1,118 @@
-// The page: what the user has chosen, and drawing it. Every change goes through `choose`.
+// The page: acting on what the user chooses, keeping up with the runs, and drawing.
 
 import { Answers } from "./answers.js";
 import { createBoard } from "./board.js";
+import { fromAddress, opening, showing, switching, toAddress } from "./choices.js";
 import { createDetails } from "./details.js";
 import { element, fill, memo } from "./dom.js";
 import { createFindings } from "./findings.js";
-import { matcher } from "./folding.js";
-import { failure, noRuns, noStatistics } from "./notices.js";
+import { merged } from "./folding.js";
+import { failure, isOutage, noRuns, noStatistics, noSuchRun } from "./notices.js";
 import { StepAxis } from "./steps.js";
+import { createSweep } from "./sweep.js";
 import { createToolbar } from "./toolbar.js";
 
 /** `ask` answers questions about the runs, and `plotly` resolves once its script has loaded. */
-export function start({ ask, plotly, compact = false }) {
+export function start({ ask, plotly, address, compact = false }) {
   const answers = new Answers(ask);
-  const state = {
-    other: null,
-    measure: "gradients",
-    // The measure to open a run on, if it has no finding.
-    favourite: "gradients",
-    // How often a finding was clicked: each click scrolls to its layer, even if that is chosen.
-    jumps: 0,
-    folded: true,
-    theme: null,
-    ...opening(null),
-  };
-  const actions = { choose, open, focus, toggle };
+  // `jumps` counts the findings and links followed: each scrolls to its layer, even the same one.
+  const state = { ...fromAddress(address?.read() ?? {}), jumps: 0, theme: null };
+  const actions = { choose, inspect, open, showAll, focus, toggle, list: change };
   const toolbar = createToolbar(actions);
+  const sweep = createSweep(actions, (run) => address?.linkTo({ run }));
   const findings = createFindings(actions);
   const board = createBoard(actions);
   const details = createDetails(actions);
   const trouble = element("p.trouble", { role: "alert", hidden: true });
-  const notice = element("section.card.notice", {}, element("p", {}, "Reading the run…"));
+  const notice = element("section.card.notice", {}, element("p", {}, "Reading…"));
   const main = element("main", { hidden: true }, board.node, !compact && details.node);
-  const page = element(".page", {}, toolbar.node, trouble, findings.node, notice, main);
-  const typesOf = memo((...overviews) => new Map(overviews.flatMap(({ types }) => types)));
+  const parts = [toolbar.node, trouble, findings.node, notice, sweep.node, main];
+  const page = element(".page", {}, parts);
+  const typesOf = memo(typesIn);
   const axisOf = memo((...maps) => StepAxis.over(maps));
-  const runNames = () => [state.run, state.other].filter(Boolean);
+  const runNames = () => (state.allRuns ? [] : [state.run, state.other].filter(Boolean));
   // What is on the screen is stale while it belongs to other runs than the chosen ones.
   const isStale = () => shownRuns !== JSON.stringify(runNames());
-  let [drawings, reloads, hasLoaded, shownRuns] = [0, 0, false, null];
+  let [drawings, reloads] = [0, 0];
+  let [hasLoaded, isJudging, isSurveying] = [false, false, false];
+  let [shownRuns, shownTypes] = [null, new Map()];
+  // Why the latest look for news has failed. Only a later one that succeeds takes it away.
+  let outage = null;
 
-  toolbar.node.hidden = true;
+  toolbar.node.hidden = sweep.node.hidden = true;
   page.classList.toggle("compact", compact);
   document.body.append(page);
   new ResizeObserver(() => main.offsetWidth > 0 && draw()).observe(board.node);
+  address?.listen((pairs) => change({ ...fromAddress(pairs), jumps: state.jumps + 1 }));
   draw();
 
-  function choose(changes) {
-    Object.assign(state, changes, { guided: false });
+  function change(changes, isNewPage = false) {
+    Object.assign(state, changes);
+    address?.write(toAddress(state), isNewPage);
     draw();
+  }
+
+  function choose(changes) {
+    const mayRefold = "measure" in changes || "other" in changes;
+    change({ ...(mayRefold && { revealed: state.layer }), ...changes, guided: false });
+  }
+
+  /** Choose a layer, and bring its panel into view. */
+  function inspect(changes) {
+    details.expand();
+    choose({ ...changes, section: null });
   }
 
   function open(run) {
-    Object.assign(state, opening(run), run === state.other && { other: state.run });
-    state.settled = true;
-    draw();
+    change({ ...switching(state, run), jumps: state.jumps + state.allRuns }, true);
   }
 
-  function focus({ measure, layer, sampled_step: step }) {
-    const filter = matcher(state.filter)(layer) ? state.filter : "";
-    const toggled = new Map([...state.toggled].filter(([, isOpen]) => isOpen));
-    choose({ measure, layer, step, filter, toggled, zoom: null, jumps: state.jumps + 1 });
+  function showAll() {
+    change({ allRuns: true }, true);
+  }
+
+  function focus(finding) {
+    details.expand();
+    choose({ ...showing(state, finding, shownTypes), jumps: state.jumps + 1 });
   }
 
   function toggle(key, isOpen) {
-    choose({ toggled: new Map(state.toggled).set(key, isOpen) });
+    const toggled = new Map(state.toggled).set(key, isOpen);
+    choose({ toggled, revealed: isOpen ? state.revealed : null });
   }
 
   async function reload() {
     if (!hasLoaded) return; // what is on its way is fresh
     reloads++;
     try {
-      const changed = await answers.refresh(runNames(), state.settled ? state.run : "");
+      const changed = await answers.refresh(runNames(), !state.settled && !state.allRuns);
+      outage = null;
       if (changed || !trouble.hidden) await draw();
+      survey();
     } catch (error) {
-      complain(error);
+      complain((outage = error));
     } finally {
       reloads--;
+    }
+  }
+
+  /** Keep the table of all runs, and the marks in the menus, up to date. */
+  async function survey() {
+    if (isSurveying || isJudging) return; // the run on the screen comes first
+    isSurveying = true;
+    try {
+      const { runs } = await answers.catalogue();
+      for (let isPending = state.allRuns || runs.length > 1; isPending;) {
+        await answers.refreshRuns();
+        const table = await answers.runs();
+        toolbar.mark(table);
+        if (state.allRuns) sweep.draw(table, state);
+        isPending = table.runs.some(({ status }) => status === "pending") && isInView();
+      }
+    } catch (error) {
+      if (state.allRuns) complain((outage = error));
+    } finally {
+      isSurveying = false;
     }
   }
 
@@ -86,97 +122,148 @@ export function start({ ask, plotly, compact = false }) {
     page.ariaBusy = "true";
     page.classList.toggle("stale", isStale());
     try {
-      const { catalogue, runs } = await gather();
-      if (runs.length) await plotly;
-      if (isLatest()) await show(catalogue, runs, isLatest);
+      const catalogue = await settle();
+      const show = state.allRuns && catalogue.runs.length ? showAllRuns : showRuns;
+      await show(catalogue, isLatest);
       if (!isLatest()) return;
-      trouble.hidden = true;
-      if (runs.some(({ overview }) => overview.unjudged)) setTimeout(poll);
+      address?.write(toAddress(state));
+      complain(outage);
+      if (isJudging && !outage) setTimeout(poll);
     } catch (error) {
+      if (isOutage(error)) outage = error;
       if (isLatest()) complain(error);
     }
-    if (isLatest()) [page.ariaBusy, hasLoaded] = ["false", true];
+    if (!isLatest()) return;
+    if (!hasLoaded) survey();
+    [page.ariaBusy, hasLoaded] = ["false", true];
   }
 
-  async function gather() {
+  /** Decide what the user has left open. Returns the catalogue. */
+  async function settle() {
     const catalogue = await answers.catalogue();
-    const allowed = state.settled ? catalogue.runs : [catalogue.first];
-    if (!allowed.includes(state.run)) Object.assign(state, opening(catalogue.first));
-    if (!catalogue.runs.includes(state.other) || state.other === state.run) state.other = null;
+    state.allRuns ??= catalogue.runs.length > 1;
+    if (!state.settled && state.run !== catalogue.first) {
+      Object.assign(state, state.guided ? opening(catalogue.first) : { run: catalogue.first });
+    }
+    if (state.other === state.run) state.other = null;
     // Another run can be chosen even while this one is slow to read, or cannot be read.
-    if (toolbar.node.hidden) toolbar.draw(catalogue, state, []);
+    toolbar.drawRuns(catalogue, state);
+    return catalogue;
+  }
+
+  function reveal(part) {
+    shownRuns = JSON.stringify(runNames());
+    page.classList.remove("stale");
+    for (const each of [notice, sweep.node, main]) each.hidden = each !== part;
+    return part;
+  }
+
+  async function showAllRuns(catalogue, isLatest) {
+    const table = await answers.runs();
+    if (!isLatest()) return;
+    isJudging = false;
+    findings.draw([]);
+    toolbar.mark(table);
+    sweep.draw(table, state);
+    if (isStale()) survey();
+    reveal(sweep.node);
+  }
+
+  async function showRuns(catalogue, isLatest) {
     const names = runNames();
-    const overviews = await Promise.all(names.map((name) => answers.overview(name)));
-    if (overviews[0]?.has_statistics) state.settled = true;
-    if (names.length && state.guided) await guide(names[0], overviews[0], catalogue.measures);
-    const maps = await Promise.all(
-      names.map((name) => answers.about("measure", name, state.measure)),
+    const listed = names.filter((name) => catalogue.runs.includes(name));
+    const read = await Promise.all(
+      listed.map(async (name) => ({ name, overview: await answers.overview(name) })),
     );
-    return {
-      catalogue,
-      runs: names.map((name, at) => ({ name, overview: overviews[at], map: maps[at] })),
-    };
+    if (!isLatest()) return;
+    isJudging = read.some(({ overview }) => overview.unjudged);
+    const drawable = read.filter(({ overview }) => overview.has_statistics);
+    if (!drawable.length) {
+      findings.draw(read);
+      toolbar.drawMeasures([]);
+      if (!names.length) return fill(reveal(notice), noRuns(catalogue.logdir));
+      if (listed.includes(state.run)) return fill(reveal(notice), noStatistics(state.run));
+      return fill(reveal(notice), noSuchRun(state.run, catalogue.logdir, showAll));
+    }
+
+    state.settled = true;
+    const types = typesOf(...drawable.map(({ overview }) => overview));
+    const measures = measuresIn(catalogue, drawable);
+    if (state.guided) await guide(drawable[0], measures, types, isLatest);
+    // A choice that these runs lack stands, for when the user goes back to one that has it.
+    const measure = measures.find(({ key }) => key === state.measure) ?? measures[0];
+    const mapOf = ({ name }) => answers.about("measure", name, measure.key);
+    const runs = await Promise.all(
+      drawable.map(async (run) => ({ ...run, map: await mapOf(run) })),
+    );
+    await plotly;
+    if (!isLatest()) return;
+
+    const absent = names.filter((name) => !runs.some((run) => run.name === name));
+    const why = (name) => (listed.includes(name) ? "has no layer statistics" : "is not there");
+    findings.draw(
+      runs,
+      absent.map((name) => [name, `${why(name)}, so there is nothing to compare.`]),
+    );
+    toolbar.drawMeasures(measures, measure);
+    reveal(main);
+    shownTypes = types;
+    const view = viewOf(runs, types, measures, measure);
+    await board.draw(view);
+    if (compact) return;
+    details.uncover(board.node.querySelector(".selected"));
+    await new Promise((resolve) => setTimeout(resolve, 20)); // the map reaches the screen first
+    if (isLatest()) await details.draw(answers, view, isLatest);
   }
 
   /** Until the user chooses, show the likeliest fault, or else a measure that the run has. */
-  async function guide(run, overview, measures) {
+  async function guide({ name, overview }, measures, types, isLatest) {
     const finding = overview.findings.find(({ severity }) => severity !== "info");
-    let { measure = state.favourite, layer = null, sampled_step: step = null } = finding ?? {};
-    for (const key of overview.has_statistics ? [measure, ...measures.map(({ key }) => key)] : []) {
-      measure = key;
-      if ((await answers.about("measure", run, key)).layers.length) break;
+    const place = finding ? showing(state, finding, types) : { step: null, section: null };
+    // A run that is seen to grow is followed, even if it has a finding.
+    if (overview.samples > (state.firstSamples ??= overview.samples)) place.step = null;
+    const hasRow = finding && !finding.section;
+    for (const key of [place.measure ?? state.measure, ...measures.map(({ key }) => key)]) {
+      place.measure = key;
+      if (hasRow || (await answers.about("measure", name, key)).layers.length) break;
     }
-    if (state.guided && state.run === run) Object.assign(state, { measure, layer, step });
+    if (isLatest()) Object.assign(state, place);
   }
 
-  async function show(catalogue, chosen, isLatest) {
-    shownRuns = JSON.stringify(chosen.map(({ name }) => name));
-    page.classList.remove("stale");
-    toolbar.draw(catalogue, state, chosen);
-    findings.draw(chosen);
-    const lacking = chosen.find(({ overview }) => !overview.has_statistics);
-    main.hidden = !chosen.length || Boolean(lacking);
-    notice.hidden = !main.hidden;
-    if (lacking) return fill(notice, noStatistics(lacking.name));
-    if (!chosen.length) return fill(notice, noRuns(catalogue.logdir));
-
-    const { steps, layers } = chosen[0].map;
-    const types = typesOf(...chosen.map(({ overview }) => overview));
-    const axis = axisOf(...chosen.map(({ map }) => map));
+  function viewOf(runs, types, measures, measure) {
+    const { steps, layers } = runs[0].map;
+    const axis = axisOf(...runs.map(({ map }) => map));
     const step = state.step ?? steps.at(-1);
-    const view = {
+    const sick = runs[0].overview.findings.filter(({ section }) => !section);
+    const wanted = [state.layer, ...sick.map(({ layer }) => layer), layers[0], ...types.keys()];
+    return {
       ...state,
-      runs: chosen,
-      comparing: chosen.length > 1,
+      runs,
+      comparing: runs.length > 1,
       types,
-      measures: catalogue.measures,
-      measure: catalogue.measures.find(({ key }) => key === state.measure),
-      layer: types.has(state.layer) || compact ? state.layer : (layers[0] ?? [...types.keys()][0]),
+      measures,
+      measure,
+      layer: compact ? state.layer : wanted.find((name) => types.has(name)),
       step,
+      isFollowing: state.step === null,
       axis,
       // The step that the page names. Whatever it shows of another step says so.
       namedStep: axis.steps[axis.nearest(step)],
     };
-    await board.draw(view);
-    if (compact) return;
-    await new Promise((resolve) => setTimeout(resolve, 20)); // the map reaches the screen first
-    if (!isLatest()) return;
-    const described = await Promise.all(
-      chosen.map(({ name }) => answers.about("layer", name, view.layer)),
-    );
-    if (isLatest()) await details.draw(described, view);
   }
 
+  /** With no `error`, takes the complaint away. */
   function complain(error) {
-    fill(trouble, failure(error)).hidden = false;
-    if (!isStale()) return;
-    main.hidden = notice.hidden = true;
+    fill(trouble, error && failure(error)).hidden = !error;
+    page.classList.toggle("troubled", Boolean(error));
+    if (!error || !isStale()) return;
+    main.hidden = notice.hidden = sweep.node.hidden = true;
     findings.draw([]);
     shownRuns = null;
   }
 
   function poll() {
-    if (!reloads) reload();
+    if (!reloads && isInView()) reload();
   }
 
   function setTheme(theme) {
@@ -188,12 +275,19 @@ export function start({ ask, plotly, compact = false }) {
   return { reload, poll, setTheme };
 }
 
-/**
- * The choices that begin anew with each run. No `step` means the latest one, and the page is
- * `guided` to the first finding until the user chooses something. It is not `settled` on a run with
- * no statistics that the user did not pick, and leaves it for the first that has some.
- */
-function opening(run) {
-  const choices = { layer: null, step: null, zoom: null, filter: "", toggled: new Map() };
-  return { run, ...choices, guided: true, settled: false };
+/** TensorBoard hides the frame, rather than removing it, while another tab is shown. */
+function isInView() {
+  return !document.hidden && innerWidth * innerHeight > 0;
+}
+
+/** Each layer's type by its name, in the forward order of all these runs. */
+function typesIn(...overviews) {
+  const types = new Map(overviews.toReversed().flatMap((overview) => overview.types));
+  const names = merged(overviews.map((overview) => overview.types.map(([name]) => name)));
+  return new Map(names.map((name) => [name, types.get(name)]));
+}
+
+function measuresIn(catalogue, runs) {
+  const all = [...catalogue.measures, ...runs.flatMap(({ overview }) => overview.measures)];
+  return [...new Map(all.map((measure) => [measure.key, measure])).values()];
 }

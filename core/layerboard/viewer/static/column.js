@@ -1,14 +1,14 @@
 // One run's column of the board: its loss, its heat map, and the marks on them.
 
 import { Cells } from "./cells.js";
-import { element, fill, hideTooltip, memo, pointerShare, showTooltip } from "./dom.js";
-import { measured, whole } from "./format.js";
+import { element, ending, fill, hideTooltip, memo, pointerShare, showTooltip } from "./dom.js";
+import { counted, measured, whole } from "./format.js";
 import { drawHeatMap } from "./heatmap.js";
 import { createLoss } from "./loss.js";
 import { colour } from "./plots.js";
 import { StepAxis } from "./steps.js";
 
-const THINNEST_COLUMN = 2;
+const [THINNEST_COLUMN, LOWEST_TEXT] = [2, 12];
 
 export function createColumn(number, actions) {
   const title = element(".run-title");
@@ -25,8 +25,8 @@ export function createColumn(number, actions) {
   });
   // The size and the theme are not drawn from, but a change of either calls for a new drawing.
   const paintMap = memo((cells, axis, scale) => drawHeatMap(chart, cells, axis, scale));
-  const paintLoss = memo((series, axis, scale) => {
-    return loss.draw(series, axis, scale, colour(`run-${number}`), number === 0);
+  const paintLoss = memo((overview, axis, scale) => {
+    return loss.draw(overview, axis, scale, colour(`run-${number}`), number === 0);
   });
 
   function cellAt(event) {
@@ -42,7 +42,7 @@ export function createColumn(number, actions) {
   };
   body.onclick = (event) => {
     const { row, layer = row.layers[0], step } = cellAt(event);
-    actions.choose({ layer, step });
+    actions.inspect({ layer, step });
   };
   body.ondblclick = (event) => {
     const { key } = cellAt(event).row;
@@ -58,10 +58,12 @@ export function createColumn(number, actions) {
       const axis = axisOf(run.map, zoom);
       const cells = cellsOf(run.map, rows, scale, axis, width);
       shown = { run, rows, axis, cells, measure };
+      const { spikes } = run.overview;
       fill(
         title,
-        comparing && element("b", {}, element(`i.dot.run-${number}`), run.name),
-        element("span", {}, run.overview.loss?.tag ?? "loss"),
+        comparing && element("b", {}, element(`i.dot.run-${number}`), ending(run.name)),
+        element("span.tag", {}, run.overview.loss?.tag ?? "loss"),
+        spikes.length > 0 && element("span.spikes", {}, counted(spikes.length, "spike")),
       );
 
       const along = (position) => `${100 * axis.share(position)}%`;
@@ -75,14 +77,26 @@ export function createColumn(number, actions) {
       });
       Object.assign(lossCursor, { hidden: !inView(sample) }).style.left = along(sample);
       overlay.classList.toggle("thin", height / rows.length < 32);
-      fill(overlay, lossCursor.cloneNode(), pins);
+      fill(overlay, gaps(rows, run, measure, height), lossCursor.cloneNode(), pins);
       const drawn = Promise.all([
         paintMap(cells, axis, scale, height, theme),
-        paintLoss(run.overview.loss, axis, lossScale, width, theme),
+        paintLoss(run.overview, axis, lossScale, width, theme),
       ]);
       return { sample, drawn };
     },
   };
+}
+
+/** Words in each row that has no value at all. */
+function gaps(rows, { map, overview }, measure, height) {
+  if (height / rows.length < LOWEST_TEXT) return [];
+  const [known, cut] = [new Set(map.layers), new Set(overview.disconnected)];
+  return rows.map(({ layers }, row) => {
+    if (layers.some((name) => known.has(name))) return null;
+    const isCut = measure.key === "gradients" && layers.some((name) => cut.has(name));
+    const style = { top: `${(100 * (row + 0.5)) / rows.length}%` };
+    return element("span.gap", { style }, isCut ? "no gradient" : "not measured");
+  });
 }
 
 export function describeCell({ row, layer, step, value }, measure, overview) {

@@ -22,6 +22,17 @@ export function refill(parent, ...children) {
   if (!fresh.isEqualNode(parent)) parent.replaceChildren(...fresh.childNodes);
 }
 
+/** A name that loses its beginning, and never its end, where there is too little room. */
+export function ending(name) {
+  return element("span.name", { title: name }, element("bdi", {}, name));
+}
+
+/** Rows of a term and its description. */
+export function facts(rows) {
+  const row = ([term, ...words]) => [element("dt", {}, term), element("dd", {}, ...words)];
+  return element("dl", {}, rows.flatMap(row));
+}
+
 export function loadScript(src) {
   return new Promise((onload, onerror) => {
     document.head.append(element("script", { src, onload, onerror }));

@@ -1,17 +1,16 @@
-// The findings, in plain words, the likeliest cause first. Each leads to its layer and step.
+// The findings, in plain words, the likeliest cause first. Each leads to its evidence.
 
-import { element, refill } from "./dom.js";
+import { element, ending, refill } from "./dom.js";
 import { counted, whole } from "./format.js";
 
 export function createFindings({ focus }) {
   const node = element("section.findings", { ariaLabel: "Findings" });
 
   function entry(finding, chip) {
-    const { rule, severity, layer, step, cleared_step: cleared, message, advice } = finding;
+    const { severity, layer, step, cleared_step: cleared, message, advice } = finding;
     const { label, since_step: since } = finding;
     const from = since === step ? "" : `, first seen at step ${whole(since)}`;
     const until = cleared === null ? "" : `, cleared at step ${whole(cleared)}`;
-    const heading = [element("b", {}, titleOf(rule)), " in ", element("code", {}, layer)];
     const rest = `${label.slice(layer.length)} at step ${whole(step)}${from}${until}. ${message}`;
     return element(
       "button.finding",
@@ -20,23 +19,49 @@ export function createFindings({ focus }) {
       element(
         "span.words",
         {},
-        element("span", {}, chip, heading, rest),
+        element("span", {}, chip, heading(finding), rest),
+        ledTo(finding),
         element("span.advice", {}, advice),
       ),
     );
   }
 
-  function draw(runs) {
+  /** `absent` has a chosen run that cannot be drawn, with the reason, if there is one. */
+  function draw(runs, absent = []) {
     const entries = runs.flatMap(({ name, overview }, at) => {
       const chip = () =>
-        runs.length > 1 && element("span.chip", {}, element(`i.dot.run-${at}`), name);
+        runs.length + absent.length > 1 &&
+        element("span.chip", {}, runs.length > 1 && element(`i.dot.run-${at}`), ending(name));
       const found = overview.findings.map((finding) => entry(finding, chip()));
       return [...found, ...remarks(overview).map(([kind, text]) => remark(kind, chip(), text))];
     });
-    refill(node, entries);
+    const left = absent.map(([name, why]) => remark("info", element("code", {}, name), ` ${why}`));
+    refill(node, left, entries);
   }
 
   return { node, draw };
+}
+
+/** The numbers behind a finding, for the panel. */
+export function evidence(finding, run) {
+  const item = ([name, text]) => element("li", {}, element("span", {}, name), ` ${text}`);
+  return element(
+    "section.evidence",
+    { dataset: { severity: finding.severity } },
+    element("p", {}, run !== null && element(`i.dot.run-${run}`), heading(finding)),
+    element("ul", {}, finding.evidence.map(item)),
+    ledTo(finding),
+  );
+}
+
+export function heading({ rule, layer }) {
+  const place = layer === "(root)" ? [] : [" in ", element("code", {}, layer)];
+  return element("span", {}, element("b", {}, titleOf(rule)), place);
+}
+
+function ledTo({ consequences }) {
+  const listed = consequences.map((rule) => rule.replaceAll("-", " ")).join(", ");
+  return listed && element("span.led-to", {}, `It led to: ${listed}.`);
 }
 
 function remarks({ has_statistics, samples, unjudged, findings, types, damage }) {
@@ -58,7 +83,7 @@ function remark(severity, chip, text) {
   return element("p.remark", { dataset: { severity } }, badge, element("span", {}, chip, text));
 }
 
-function titleOf(rule) {
+export function titleOf(rule) {
   if (rule === "non-finite") return "NaN or infinity";
   return rule[0].toUpperCase() + rule.slice(1).replaceAll("-", " ");
 }

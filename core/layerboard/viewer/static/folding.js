@@ -9,17 +9,17 @@ const BOUNDARY = /(?=[./])|(?<=\d[a-z]?)(?=_)/;
 /**
  * `rows` each have a `label` and their `layers`, and a `key` if they are a folded block.
  * `opened` has the blocks that could be folded again, with the rows that they span.
- * `toggled` says by key which blocks the user opened or closed; `pinned` layers keep their own row.
+ * `toggled` says by key which blocks the user opened or closed; `pinned` layers keep their own row,
+ * and the `revealed` one does so even in a block that the user has closed.
  */
-export function fold(names, { toggled, pinned }) {
+export function fold(names, { toggled, pinned, revealed }) {
   const top = branches(names.map((name) => ({ name, parts: name.split(BOUNDARY) })));
   const levels = openLevels(top);
   const [rows, opened] = [[], []];
   const visit = (node, level, nesting) => {
     const holdsPinned = () => node.layers.some((name) => pinned.has(name));
-    if (!node.children || !(level < levels || (toggled.get(node.key) ?? holdsPinned()))) {
-      return rows.push(node);
-    }
+    const isOpen = () => node.layers.includes(revealed) || (toggled.get(node.key) ?? holdsPinned());
+    if (!node.children || !(level < levels || isOpen())) return rows.push(node);
     const first = rows.length;
     node.children.forEach((child) => visit(child, level + 1, nesting + (level >= levels)));
     if (level >= levels) opened.push({ ...node, first, last: rows.length - 1, nesting });
@@ -51,22 +51,13 @@ export function merged(lists) {
   });
 }
 
-/** A test of a layer's name or type. Any of several words may match, and `*` matches anything. */
-export function matcher(filter) {
-  const literal = (text) => text.replace(/[^\w]/g, "\\$&");
-  const words = filter.split(/[\s,]+/).filter(Boolean);
-  const pattern = words.map((word) => word.split(/\*+/).map(literal).join(".*")).join("|");
-  const expression = new RegExp(pattern, "i");
-  return (...texts) => texts.some((text) => expression.test(text));
-}
-
 function leaf(name) {
   return { label: name, layers: [name] };
 }
 
 function block(label, children) {
   const layers = children.flatMap((child) => child.layers);
-  return { key: JSON.stringify([label, layers[0]]), label, layers, children };
+  return { key: label, label, layers, children };
 }
 
 /** Neighbours whose names go on alike form a block. Forward order is never changed. */

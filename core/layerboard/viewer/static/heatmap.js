@@ -40,6 +40,7 @@ export function createLegend() {
     node: element(".legend", {}, below, bar, above, swatches),
     draw(scale) {
       const { kind, low, high, ticks, beyond } = scale;
+      bar.classList.toggle("unused", Boolean(scale.isEmpty));
       fill(below, beyond[0] && `down to ${number(beyond[0], 1)} ◂`);
       fill(above, beyond[1] && `▸ up to ${number(beyond[1], 1)}`);
       fill(

@@ -1,15 +1,17 @@
 // The loss, above a heat map. It carries the step axis of both, and dragging across it zooms.
 
-import { element } from "./dom.js";
+import { element, fill } from "./dom.js";
 import { number, whole } from "./format.js";
-import { colour, curve, exceptions, plot } from "./plots.js";
+import { colour, curve, exceptions, marks, plot } from "./plots.js";
 
 // The chart overhangs its column by these margins, so that its axis lines up with the map.
 const MARGIN = [56, 12, 8, 22];
+const NOT_LOGGED = "No loss is logged. In PyTorch: watcher.log(loss=loss)";
+const NEVER_FINITE = "The loss is NaN or infinite at every step.";
 
 export function createLoss(choose) {
   const chart = element(".loss");
-  const absent = element(".no-loss", {}, "No loss is logged. In PyTorch: watcher.log(loss=loss)");
+  const absent = element(".no-loss");
   let axis;
 
   function listen() {
@@ -22,12 +24,15 @@ export function createLoss(choose) {
 
   return {
     node: element(".loss-frame", {}, absent, chart),
-    async draw(loss, newAxis, scale, color, labelled) {
+    async draw({ loss, spikes }, newAxis, scale, color, labelled) {
       const isNew = !axis;
       axis = newAxis;
-      absent.hidden = Boolean(loss);
-      const drawn = plot(chart, loss ? traces(loss, axis, scale, color) : [{ x: [], y: [] }], {
+      const hasNumbers = loss?.values.some(Number.isFinite);
+      fill(absent, loss ? NEVER_FINITE : NOT_LOGGED).hidden = Boolean(hasNumbers);
+      const shown = loss ? traces(loss, spikes, axis, scale, color) : [{ x: [], y: [] }];
+      const drawn = plot(chart, shown, {
         margin: MARGIN,
+        overhang: 5,
         dragmode: "zoom",
         hovermode: "x",
         hoverdistance: -1,
@@ -43,7 +48,7 @@ export function createLoss(choose) {
           ticks: "outside",
           ticklen: 3,
         },
-        yaxis: { ...scale.layout, visible: Boolean(loss), showticklabels: labelled },
+        yaxis: { ...scale.layout, visible: Boolean(hasNumbers), showticklabels: labelled },
       });
       if (isNew) listen();
       await drawn;
@@ -51,13 +56,21 @@ export function createLoss(choose) {
   };
 }
 
-function traces({ steps, values }, axis, scale, color) {
-  const positions = Array.from(steps, (step) => axis.position(step, steps[0], steps.at(-1)));
-  const text = Array.from(steps, (step, at) => `${number(values[at], 4)} at step ${whole(step)}`);
-  const shown = (_, at) => positions[at] >= axis.range[0] && positions[at] <= axis.range[1];
+function traces({ steps, values }, spikes, axis, scale, color) {
+  const position = (step) => axis.position(step, steps[0], steps.at(-1));
+  const positions = Array.from(steps, position);
+  const peaks = new Set(spikes.map(({ step }) => step));
+  const text = Array.from(steps, (step, at) => {
+    return `${peaks.has(step) ? "Spike: " : ""}${number(values[at], 4)} at step ${whole(step)}`;
+  });
+  const inView = (place) => place >= axis.range[0] && place <= axis.range[1];
+  const shown = (_, at) => inView(positions[at]);
   const isBad = (value) => !Number.isFinite(value);
+  const seen = spikes.filter(({ step }) => inView(position(step)));
+  const [x, y] = [seen.map(({ step }) => position(step)), seen.map((s) => scale.place(s.value))];
   return [
     { ...curve(positions, values, scale, color), text, hoverinfo: "text" },
     ...exceptions(positions.filter(shown), values.filter(shown), scale, color, isBad),
+    ...(seen.length ? [{ ...marks(x, y, "diamond", colour("spike"), 8), name: "spikes" }] : []),
   ];
 }

@@ -17,11 +17,23 @@ export function noStatistics(run) {
   return howToLog("No layer statistics", element("code", {}, run), cause);
 }
 
+export function noSuchRun(run, logdir, showAll) {
+  const [name, folder] = [run, logdir].map((text) => element("code", {}, text));
+  return [
+    element("h2", {}, "This run is not there"),
+    element("p", {}, name, " is not under ", folder, ". It may have been deleted or moved."),
+    element("button.link", { onclick: showAll }, "Show all runs"),
+  ];
+}
+
+/** A fetch that reaches no server fails with a TypeError. */
+export function isOutage(error) {
+  return error instanceof TypeError && /fetch|load|network/i.test(error.message);
+}
+
 export function failure(error) {
-  // A fetch that reaches no server fails with a TypeError.
-  const unreachable = error instanceof TypeError && /fetch|load|network/i.test(error.message);
-  return unreachable
-    ? "TensorBoard is not answering. This page will go on once it is."
+  return isOutage(error)
+    ? "TensorBoard is not answering, so what you see may be old. This page will go on once it is."
     : `The Layers tab could not be drawn. ${error.message}`;
 }
 

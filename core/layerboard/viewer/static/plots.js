@@ -1,5 +1,8 @@
 // Plotly, dressed in the page's colours. It is given numbers only, never logged text.
 
+import { fittedAcross, fittedDown } from "./ticks.js";
+
+const FONT_SIZE = 11;
 const STATIC = { staticPlot: true };
 const INTERACTIVE = { displayModeBar: false, doubleClick: false, showTips: false };
 
@@ -7,9 +10,15 @@ export function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
-/** Draw at the node's own size. `margin` is the left, right, top and bottom one, in pixels. */
-export function plot(node, traces, { margin = [0, 0, 0, 0], xaxis, yaxis, ...layout }) {
+/**
+ * Draw at the node's own size. `margin` is the left, right, top and bottom one, in pixels. A label
+ * of the x axis may reach `overhang` pixels into the side ones.
+ */
+export function plot(node, traces, { margin = [0, 0, 0, 0], overhang, xaxis, yaxis, ...layout }) {
   const [l, r, t, b] = margin;
+  const [width, height] = [Math.max(node.clientWidth, 10), Math.max(node.clientHeight, 10)];
+  const family = getComputedStyle(document.body).fontFamily;
+  const font = `${FONT_SIZE}px ${family}`;
   const axis = {
     type: "linear",
     zeroline: false,
@@ -24,15 +33,15 @@ export function plot(node, traces, { margin = [0, 0, 0, 0], xaxis, yaxis, ...lay
     ticklabeloverflow: "allow",
   };
   const dressed = {
-    width: Math.max(node.clientWidth, 10),
-    height: Math.max(node.clientHeight, 10),
+    width,
+    height,
     margin: { l, r, t, b, autoexpand: false },
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
+    font: { family, size: FONT_SIZE, color: colour("muted") },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: false,
-    xaxis: { ...axis, ...xaxis },
-    yaxis: { ...axis, ticklabelstandoff: 4, ...yaxis },
+    xaxis: { ...axis, ...fittedAcross(xaxis, width - l - r, [overhang ?? l, overhang ?? r], font) },
+    yaxis: { ...axis, ticklabelstandoff: 4, ...fittedDown(yaxis, height - t - b, l - 5, font) },
     ...layout,
   };
   return Plotly.react(node, traces, dressed, layout.dragmode ? INTERACTIVE : STATIC);
@@ -66,10 +75,10 @@ export function exceptions(positions, values, scale, color, isBad) {
   ].filter((trace) => trace.x.length);
 }
 
-export function curve(positions, values, scale, color) {
+export function curve(positions, values, scale, color, dash = "solid") {
   const y = Array.from(values, (value) => (Number.isFinite(value) ? scale.place(value) : null));
   const mode = y.filter((value) => value !== null).length < 3 ? "lines+markers" : "lines";
-  const line = { color, width: 1.5 };
+  const line = { color, width: 1.5, dash };
   return { type: "scatter", mode, x: positions, y, line, marker: { color, size: 5 } };
 }
 

@@ -8,7 +8,7 @@ import { colour, marks, plot } from "./plots.js";
 import { decades } from "./scales.js";
 
 /** `move(samples, layers)` chooses a neighbouring sample. */
-export function createProfile({ choose }, move) {
+export function createProfile({ choose, inspect }, move) {
   const button = (text, title, by) =>
     element("button.small", { title, onclick: () => move(by, 0) }, text);
   const step = element("output");
@@ -19,14 +19,17 @@ export function createProfile({ choose }, move) {
     step,
     button("›", "Next sample", 1),
   );
-  const unzoom = element(
-    "button.link",
-    { onclick: () => choose({ zoom: null }) },
-    "Show all steps",
+  const latest = element(
+    "button.latest",
+    {
+      title: "Go to the latest sample, and stay on it as the run goes on",
+      onclick: () => choose({ step: null, zoom: null }),
+    },
+    "Latest",
   );
   const elsewhere = element("small");
   const title = element("b", {}, "Depth profile");
-  const stepper = element(".stepper", {}, unzoom, title, steps, elsewhere);
+  const stepper = element(".stepper", {}, title, steps, latest, elsewhere);
   const [chart, axis] = [element(".profile"), element(".profile-axis")];
   const body = element(".profile-frame", {}, chart);
   let shown;
@@ -49,7 +52,7 @@ export function createProfile({ choose }, move) {
   };
   body.onclick = (event) => {
     const [{ row, layer = row.layers[0] }] = cellsAt(event);
-    choose({ layer });
+    inspect({ layer });
   };
 
   return {
@@ -67,8 +70,8 @@ export function createProfile({ choose }, move) {
       const own = samples.map((sample, at) => view.runs[at].map.steps[sample]);
       const odd = own.findIndex((each) => each !== view.namedStep);
       fill(elsewhere, odd >= 0 && [element(`i.dot.run-${odd}`), `at step ${whole(own[odd])}`]);
-      elsewhere.hidden = !view.comparing;
-      unzoom.hidden = !view.zoom;
+      elsewhere.hidden = odd < 0;
+      latest.ariaPressed = view.isFollowing;
       return drawLines(chart, axis, profiles, scale);
     },
   };
@@ -106,7 +109,7 @@ function drawLines(node, axisNode, profiles, scale) {
       edge(Infinity, high, "x-thin", colour("non-finite")),
     ];
   });
-  const ticks = scale.kind === "share" ? scale.ticks : decades(least, most, 4);
+  const ticks = scale.kind === "share" || scale.isEmpty ? scale.ticks : decades(least, most, 4);
   const xaxis = { range: [low, high], ...ticks, ticklen: 3 };
   return Promise.all([
     plot(node, traces, {

@@ -1,8 +1,9 @@
 // The page as one file, which holds every answer, gzipped.
 
-import { bytesOf } from "./answers.js";
+import { Address } from "./address.js";
 import { start } from "./app.js";
 import { loadScript } from "./dom.js";
+import { bytesOf } from "./packed.js";
 
 const contents = JSON.parse(document.getElementById("contents").textContent);
 const answers = new Map(contents.answers.map(([key, packed]) => [JSON.stringify(key), packed]));
@@ -13,7 +14,9 @@ function unpack(packed) {
 }
 
 async function ask(route, ...about) {
-  const packed = answers.get(JSON.stringify(route === "catalogue" ? [route] : [route, ...about]));
+  // A question with no answer of its own gets that of its beginning, as for a measure of no layer.
+  const keys = [2, 1, 0].map((length) => JSON.stringify([route, ...about.slice(0, length)]));
+  const packed = answers.get(keys.find((key) => answers.has(key)));
   return packed ? unpack(packed) : "null";
 }
 
@@ -22,7 +25,10 @@ async function loadPlotly() {
   await loadScript(URL.createObjectURL(script));
 }
 
-const app = start({ ask, plotly: loadPlotly(), compact: contents.compact });
+// A notebook's frame has no address of its own.
+const { compact } = contents;
+const address = compact ? null : new Address(window);
+const app = start({ ask, plotly: loadPlotly(), address, compact });
 const dark = matchMedia("(prefers-color-scheme: dark)");
 dark.onchange = () => app.setTheme(dark.matches ? "dark" : "light");
 dark.onchange();

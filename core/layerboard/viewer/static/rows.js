@@ -3,14 +3,15 @@
 import { element, fill, refill } from "./dom.js";
 import { counted } from "./format.js";
 
-const [LINE_HEIGHT, ROOMY_LINE] = [12, 16];
+export const LINE_HEIGHT = 12;
+const ROOMY_LINE = 16;
 const SEVERITIES = ["info", "warning", "error"];
 const EVERY_COLUMN = "2 / -1";
 
-export function createRows({ choose, toggle }) {
+export function createRows({ inspect, toggle }) {
   const [labels, highlights] = [element(".labels"), element(".highlights")];
 
-  function draw({ rows, opened, rowOf }, rowHeight, { runs, layer, comparing }) {
+  function draw({ rows, opened, rowOf }, rowHeight, { runs, layer, types, comparing }) {
     const findings = runs.map((run) => run.overview.findings);
     const severities = severitiesByRow(findings.flat(), rowOf);
     const selected = rowOf.get(layer) ?? -1;
@@ -21,18 +22,21 @@ export function createRows({ choose, toggle }) {
 
     const label = (row) => {
       const { key, label, layers } = rows[row];
+      const type = types.get(label) ?? "";
+      const title = type ? `${label} (${type})` : label;
       return element(
         "button.label",
         {
-          title: key ? `${label}: ${counted(layers.length, "layer")}. Click to open.` : label,
+          title: key ? `${title}: ${counted(layers.length, "layer")}. Click to open.` : title,
           style: { top: `${(row + 0.5) * rowHeight}px` },
           dataset: { key: key ?? "", severity: severities.get(row) ?? "" },
           ariaCurrent: String(row === selected),
-          onclick: () => (key ? toggle(key, true) : choose({ layer: label })),
+          onclick: () => (key ? toggle(key, true) : inspect({ layer: label })),
         },
         severities.has(row) && element("i.badge", { ariaHidden: "true" }),
         element("span.name", {}, element("bdi", {}, label)),
         key && element("span.folded", {}, `${layers.length} ▸`),
+        element("span.type", {}, type),
       );
     };
     const bracket = ({ key, label, first, last, nesting }) => {
@@ -57,10 +61,14 @@ export function createRows({ choose, toggle }) {
   return { labels, highlights, draw };
 }
 
-/** Wide enough for the longest name, within reason. */
-export function labelsWidth({ rows }) {
-  const letters = rows.reduce((most, row) => Math.max(most, row.label.length + 5 * !!row.key), 0);
-  return Math.min(Math.max(6.7 * letters + 48, 96), 230);
+/** The widths of the `names` and of their `types`: enough for the longest, within reason. */
+export function labelWidths({ rows }, types) {
+  const longest = (length) => rows.reduce((most, row) => Math.max(most, length(row)), 0);
+  const letters = longest((row) => row.label.length + 5 * !!row.key);
+  return {
+    names: Math.min(Math.max(6.7 * letters + 48, 96), 230),
+    types: Math.min(6 * longest((row) => types.get(row.label)?.length ?? 0), 104),
+  };
 }
 
 /** Where rows are thinner than text, the `important` ones get a name, and then others that fit. */

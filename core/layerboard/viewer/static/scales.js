@@ -6,9 +6,13 @@ import { alike } from "./format.js";
 const VIRIDIS = "#440154 #472d7b #3b528b #2c728e #21918c #28ae80 #5ec962 #addc30 #fde725";
 const REDS = "#fdbb84 #fc8d59 #ef6548 #d7301f #a50f15";
 const MOST_SORTED = 20000;
+const NO_TICKS = { tickvals: [], ticktext: [] };
 const SHARE_TICKS = { tickvals: [0, 0.5, 1], ticktext: ["0", "50%", "100%"] };
 
 export const SHARE_SCALE = scale((value) => value, 0, 1, SHARE_TICKS);
+// With nothing to give them a size, these have no other numbers on their axes.
+const EMPTY_SCALE = scale((value) => value, 0, 1, NO_TICKS);
+const ZERO_SCALE = scale((value) => value, -1, 1, { tickvals: [0], ticktext: ["0"] });
 
 /**
  * The colours of a measure's maps. `at` takes a value to its place between `low` and `high`, and
@@ -31,21 +35,25 @@ export function colourScale(kind, arrays) {
     const padding = Math.max(3 - (high - low), 0) / 2;
     [low, high] = [low - padding, high + padding];
   }
-  const ticks = decades(low, high, 5);
   const [least, most] = extremes(arrays);
+  const isEmpty = kind === "size" && !most;
+  const ticks = isEmpty ? NO_TICKS : decades(low, high, 5);
   const beyond = [Math.log10(least) < low && least, Math.log10(most) > high && most];
-  return { kind, colours, at: Math.log10, low, high, ticks, beyond, typical: 10 ** quantile(0.5) };
+  const typical = 10 ** quantile(0.5);
+  return { kind, colours, at: Math.log10, low, high, ticks, beyond, typical, isEmpty };
 }
 
 /** An axis for curves: logarithmic if they are positive and span a wide range. */
-export function curveScale(arrays) {
+export function curveScale(arrays, { withOutliers = false } = {}) {
   const finite = arrays.flatMap((values) => [...values].filter(Number.isFinite));
+  if (!finite.length) return EMPTY_SCALE;
+  if (finite.every((value) => value === 0)) return ZERO_SCALE;
   if (finite.some((value) => value < 0)) return linearScale(finite, finite, finite);
   // Each curve has its own body, so that one run is never beyond the scale for being unlike another.
   const logs = arrays.map((values) => sortedLogs([values])).filter((each) => each.length);
-  const ends = logs.length ? logs.flatMap(withoutOutliers) : [0];
+  const ends = logs.flatMap(withOutliers ? (each) => [each[0], each.at(-1)] : withoutOutliers);
   const [low, high] = [Math.min(...ends), Math.max(...ends)];
-  if (high - low > 1.7) return scale(Math.log10, low, high, decades(low, high, 3));
+  if (high - low > 1.7) return scale(Math.log10, low, high, decades(low - 0.01, high + 0.01, 3));
   const [least, most] = [finite.includes(0) ? 0 : 10 ** low, 10 ** high];
   // At least a tenth of the value, or a steady curve would show nothing but its noise.
   const padding = Math.max(0.1 * most - (most - least), 0) / 2;
@@ -55,14 +63,15 @@ export function curveScale(arrays) {
 /** An axis for intervals, which leaves out those that reach far beyond the others. */
 export function linearScale(lows, middles, highs) {
   const finite = Float64Array.from(middles).filter(Number.isFinite).sort();
-  const centre = finite[(finite.length - 1) >> 1] ?? 0;
+  if (!finite.length) return EMPTY_SCALE;
+  const centre = finite[(finite.length - 1) >> 1];
   const reaches = Array.from(lows, (low, at) => Math.max(centre - low, highs[at] - centre));
   const limit = 1.001 * 10 ** body(sortedLogs([reaches]), 0.8, 2)[1];
   let [low, high] = [centre, centre];
   reaches.forEach((reach, at) => {
     if (reach <= limit) [low, high] = [Math.min(low, lows[at]), Math.max(high, highs[at])];
   });
-  return scale((value) => value, low, high);
+  return low || high ? scale((value) => value, low, high) : ZERO_SCALE;
 }
 
 /** Ticks at no more than `most` powers of ten. */
@@ -87,7 +96,7 @@ export function roundTicks(low, high, most) {
     const [first, last] = [Math.ceil(low / every), Math.floor(high / every)];
     return Array.from({ length: last - first + 1 }, (_, at) => (first + at) * every);
   };
-  if (!(unit > 0 && unit < Infinity)) return { tickvals: [], ticktext: [] };
+  if (!(unit > 0 && unit < Infinity)) return NO_TICKS;
   const choices = [1, 1.5, 2, 3, 4, 5, 6, 8, 10, 20].map((factor) => multiples(factor * unit));
   const fits = (ticks) => ticks.length <= most;
   const roundest = [8, 5, 2, 0].map((at) => choices[at]);

@@ -1,5 +1,6 @@
 // The page inside TensorBoard, which calls `render` in a frame of its own origin.
 
+import { Address } from "./address.js";
 import { element, loadScript } from "./dom.js";
 
 const POLL_MILLISECONDS = 5000;
@@ -9,14 +10,11 @@ export async function render() {
   const plotly = loadPlotly();
   plotly.catch(() => {}); // reported when a chart is first needed
   const [{ start }] = await Promise.all([import("./app.js"), loadStyle()]);
-  const app = start({ ask, plotly });
+  // TensorBoard's tabs share its address, and some have a `run` of their own in it.
+  const app = start({ ask, plotly, address: new Address(parent, "lb.") });
   followTheme(app);
   followReloadButton(app);
-  // TensorBoard hides the frame, rather than removing it, while another tab is shown.
-  setInterval(
-    () => !document.hidden && innerWidth * innerHeight > 0 && app.poll(),
-    POLL_MILLISECONDS,
-  );
+  setInterval(app.poll, POLL_MILLISECONDS);
 }
 
 async function ask(route, run = "", name = "") {

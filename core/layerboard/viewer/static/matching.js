@@ -1,0 +1,21 @@
+// The filters of layers and of runs.
+
+/**
+ * A test of an item's texts, such as a layer's name and type. Every word must be in one of them,
+ * and commas separate alternatives. `*` matches anything, and a number only the whole number.
+ */
+export function matcher(filter) {
+  const alternatives = filter
+    .split(",")
+    .map((part) => part.split(/\s+/).filter(Boolean).map(expressionOf))
+    .filter((words) => words.length);
+  if (!alternatives.length) return () => true;
+  const isIn = (texts) => (word) => texts.some((text) => word.test(text));
+  return (...texts) => alternatives.some((words) => words.every(isIn(texts)));
+}
+
+function expressionOf(word) {
+  const literal = (text) => text.replace(/[^\w]/g, "\\$&");
+  const [before, after] = [/^\d/.test(word) ? "(?<!\\d)" : "", /\d$/.test(word) ? "(?!\\d)" : ""];
+  return new RegExp(before + word.split(/\*+/).map(literal).join(".*") + after, "i");
+}
