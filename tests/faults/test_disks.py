@@ -287,10 +287,10 @@ def test_a_stalled_disk_does_not_hold_up_the_exit():
 
 def test_a_value_that_fails_on_the_writing_thread_costs_only_its_entry():
     session = logs.started(strict=False)
-    session.log(0, {"broken": lambda: 1 / 0})
+    session.log(0, {"broken": object()})
     with pytest.warns(LayerboardWarning) as caught:  # noqa: PT031 (either call may report it)
         session.log(0, {"x": 1.0})
         session.writer.close()
-    assert "ZeroDivisionError" in str(caught[0].message)
+    assert "could not encode an entry" in str(caught[0].message)
     assert number_in(caught[1].message) == 1
     assert list(layerboard.read("run").scalars) == ["x"]
