@@ -53,7 +53,8 @@ class Models:
         assert described["shared"].activation == "relu"
         assert described["tower.inner"].inputs == described["score"].inputs == ("both",)
         assert {"left", "right"} <= {node.name for node in python_reader("run").graph.node}
-        assert {tag for tag in run.scalars if "/" not in tag} == {"loss"}
+        of_steps = {"loss", "tower_loss", "score_loss", "steps_per_second"}
+        assert {tag for tag in run.scalars if "/" not in tag} == of_steps
 
     @pytest.mark.parametrize("eager", [False, True])
     def test_a_subclassed_model_that_is_built_by_its_first_step(self, eager):

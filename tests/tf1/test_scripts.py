@@ -94,7 +94,7 @@ def test_the_summaries_of_queues_and_branches_are_written():
             session.run(train_op, {scale: each})
         run = finished(train_op, session)
     logged = [list(run.scalars[tag].values) for tag in ("full", "sparsity", "branch")]
-    assert logged == [[1, 1], [0.25, 1], [7, -1]]
+    assert logged == [[1, 1, 1], [0.25, 0.25, 1], [7, 7, -1]]
 
 
 def test_the_user_s_loss_summary_stands_when_the_loss_is_not_finite():
