@@ -25,11 +25,13 @@ SWEEP_LAYERS, SWEEP_SAMPLES = 10, 20
 IDLE = '.page[aria-busy="false"]'
 # Notes when the map first reaches the screen, counted from when the tab began to load.
 STOPWATCH = """
-new MutationObserver((_, observer) => {
-  if (!document.querySelector(".heat-map image")) return;
-  observer.disconnect();
-  requestAnimationFrame(() => setTimeout(() => (window.drawnAt = performance.now())));
-}).observe(document, { childList: true, subtree: true });
+window.drawnAt = new Promise((resolve) => {
+  new MutationObserver((_, observer) => {
+    if (!document.querySelector(".heat-map image")) return;
+    observer.disconnect();
+    requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
+  }).observe(document, { childList: true, subtree: true });
+});
 """
 # Runs an action in the page, and gives the milliseconds until all of its effects are on the screen.
 TIMED = """async (action) => {
@@ -113,8 +115,8 @@ def opened(browser, address: str):
 def visit(browser, address: str, label: str):
     """Open a run, and wait until the page has nothing left to do."""
     tab = opened(browser, address)
-    seconds = tab.wait_for_function("window.drawnAt").json_value() / 1000
-    report(f"map drawn, {label}", seconds)
+    tab.wait_for_selector(".heat-map image", state="attached")
+    report(f"map drawn, {label}", tab.evaluate("window.drawnAt") / 1000)
     tab.wait_for_selector(".findings:not(:has-text('Diagnosing'))")
     tab.wait_for_selector(IDLE)
     report("  and every sample diagnosed", tab.evaluate("performance.now()") / 1000)

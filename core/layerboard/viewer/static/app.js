@@ -231,9 +231,9 @@ export function start({ ask, plotly, address, compact = false }) {
   }
 
   function viewOf(runs, types, measures, measure) {
-    const { steps, layers } = runs[0].map;
+    const { layers } = runs[0].map;
     const axis = axisOf(...runs.map(({ map }) => map));
-    const step = state.step ?? steps.at(-1);
+    const step = state.step ?? axis.steps.at(-1);
     const sick = runs[0].overview.findings.filter(({ section }) => !section);
     const wanted = [state.layer, ...sick.map(({ layer }) => layer), layers[0], ...types.keys()];
     return {

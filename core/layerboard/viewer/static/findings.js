@@ -19,8 +19,7 @@ export function createFindings({ focus }) {
       element(
         "span.words",
         {},
-        element("span", {}, chip, heading(finding), rest),
-        ledTo(finding),
+        element("span", {}, chip, heading(finding), rest, " ", ledTo(finding)),
         element("span.advice", {}, advice),
       ),
     );

@@ -48,7 +48,7 @@ export function createLoss(choose) {
           ticks: "outside",
           ticklen: 3,
         },
-        yaxis: { ...scale.layout, visible: Boolean(hasNumbers), showticklabels: labelled },
+        yaxis: { ...scale.layout, showgrid: Boolean(hasNumbers), showticklabels: labelled },
       });
       if (isNew) listen();
       await drawn;

@@ -65,9 +65,10 @@ export function createRows({ inspect, toggle }) {
 export function labelWidths({ rows }, types) {
   const longest = (length) => rows.reduce((most, row) => Math.max(most, length(row)), 0);
   const letters = longest((row) => row.label.length + 5 * !!row.key);
+  const typeLetters = longest((row) => types.get(row.label)?.length ?? 0);
   return {
     names: Math.min(Math.max(6.7 * letters + 48, 96), 230),
-    types: Math.min(6 * longest((row) => types.get(row.label)?.length ?? 0), 104),
+    types: typeLetters && Math.min(6 * typeLetters + 8, 108),
   };
 }
 
