@@ -121,9 +121,10 @@ def test_a_suspicion_is_followed_up(steps_per_execution):
     layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((4,)), *layers])
     model.compile("sgd", "mse", steps_per_execution=steps_per_execution)
-    x, callback = normal(32 * 80, 4), board(every=None)
+    # The targets are noise, or the layer's death would raise the loss and set off a burst.
+    x, y, callback = normal(32 * 80, 4), normal(32 * 80, 1, seed=1), board(every=None)
     with pytest.warns(LayerboardWarning, match="dead-units"):
-        model.fit(x, x[:, :1], epochs=2, callbacks=[Kill(), callback], verbose=0)
+        model.fit(x, y, epochs=2, callbacks=[Kill(), callback], verbose=0)
     first = callback.findings[0]
     assert (first.rule, first.since_step, first.step) == ("dead-units", 100, 150)
     assert callback.findings == layerboard.read(callback.logdir).findings
