@@ -54,7 +54,7 @@ def test_the_rate_moved_first_and_the_loss_stays_high(every):
 
 def test_one_that_passes_is_info():
     (found,) = findings(raised(CALM, 241, 250, 3.0), raised(FLAT, 240, 243, 99))
-    assert (found.severity, found.since_step, found.cleared_step) == ("info", 241, 250)
+    assert (found.severity, found.since_step, found.cleared_step) == ("info", 241, None)
     assert "recovered by step 250" in found.message
 
 

@@ -15,8 +15,9 @@ from layerboard.diagnosis.finding import Finding
 from layerboard.diagnosis.ignoring import is_ignored_in
 from layerboard.diagnosis.network import Network
 from layerboard.diagnosis.rule import Check, Group, Rule, Symptom
-from layerboard.diagnosis.rules import BY_NAME, loss_spike, non_finite
+from layerboard.diagnosis.rules import BY_NAME, non_finite
 from layerboard.diagnosis.snapshot import Past, Snapshot, rearranged
+from layerboard.diagnosis.spikes import Spikes
 from layerboard.model.arrays import Array
 from layerboard.model.tables import Model, Table
 from layerboard.notices import warn
@@ -60,10 +61,12 @@ class _Record:
     # How many samples in a row have been free of the symptom, and the step of the first.
     clean_samples: int = 0
     clean_since: int = 0
+    # An event that had passed without harm when it was reported, and so has nothing to clear.
+    is_harmless: bool = False
 
     @property
     def is_open(self) -> bool:
-        return self.finding.cleared_step is None
+        return self.finding.cleared_step is None and not self.is_harmless
 
 
 class Diagnosis:
@@ -113,7 +116,7 @@ class Diagnosis:
     @property
     def spikes(self) -> dict[int, int]:
         """The first and last step of each spike in the loss."""
-        return dict(self._past.state(loss_spike.Spikes).spans) if self._past else {}
+        return dict(self._past.state(Spikes).spans) if self._past else {}
 
     def wants_follow_up(self, step: int) -> bool:
         """Whether this step's sample showed something new that only needs to be seen again."""
@@ -276,7 +279,8 @@ class Diagnosis:
     def _report_one(self, streak: _Streak, before: list[_Streak], step: int, at_once: bool) -> None:
         check, symptom, layers = streak.check, streak.symptom, streak.symptom.layers
         if record := self._record_of_event(streak):
-            record.finding = _with_outcome(record.finding, symptom)
+            if not record.is_harmless:
+                record.finding = _with_outcome(record.finding, symptom)
             return
         lasted = streak.samples[layers] >= symptom.samples
         lasted &= (step - streak.since[layers] >= symptom.steps) & symptom.proven
@@ -331,7 +335,7 @@ class Diagnosis:
         else:
             self._records.remove(passed)
             severity = trigger.check.rule.severity
-            finding = replace(passed.finding, severity=severity, step=step, cleared_step=None)
+            finding = replace(passed.finding, severity=severity, step=step)
             self._records.append(_Record(finding, passed.check, passed.onset))
 
     def _record_of_event(self, streak: _Streak) -> _Record | None:
@@ -368,9 +372,9 @@ class Diagnosis:
             message += f" It also shows in {', '.join(others[:_MOST_NAMED])}{more}."
         finding = Finding(rule.name, rule.severity, name, step, evidence, advice, None, message)
         finding = replace(finding, label=self._network.label(name), since_step=onset)
-        if streak.symptom.passed is not None:
-            finding = _as_passed(finding, streak.symptom.passed)
-        self._records.append(_Record(finding, streak.check, onset))
+        if is_harmless := streak.symptom.passed is not None:
+            finding = replace(finding, severity="info")
+        self._records.append(_Record(finding, streak.check, onset, is_harmless=is_harmless))
 
     def _clear_if_gone(self, record: _Record, step: int) -> None:
         """Count a finite sample for or against an open finding, and clear it after enough."""
@@ -448,11 +452,9 @@ def _with_outcome(finding: Finding, event: Symptom) -> Finding:
         return finding
     message, _, evidence = event.explain(0)
     finding = replace(finding, message=message, evidence=finding.evidence | evidence)
-    return finding if "consequences" in finding.evidence else _as_passed(finding, event.passed)
-
-
-def _as_passed(finding: Finding, step: int | None) -> Finding:
-    return replace(finding, severity="info", cleared_step=step)
+    if "consequences" in finding.evidence:
+        return finding
+    return replace(finding, severity="info", cleared_step=event.passed)
 
 
 def _warn_of_failure(rule: str, error: Exception) -> None:

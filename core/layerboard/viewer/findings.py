@@ -33,7 +33,9 @@ def presented(finding: Finding, indexes: Iterable[Index]) -> dict[str, Any]:
 def spikes_in(findings: Iterable[Finding]) -> dict[int, int]:
     """The first and last step of each."""
     spikes = (each for each in findings if each.rule == "loss-spike")
-    return {each.since_step or 0: each.cleared_step or each.step for each in spikes}
+    return {
+        each.since_step or 0: each.evidence.get("recovered_step") or each.step for each in spikes
+    }
 
 
 def _as_text(value: object) -> str:
