@@ -12,7 +12,7 @@ import { StepAxis } from "./steps.js";
 import { createSweep } from "./sweep.js";
 import { createToolbar } from "./toolbar.js";
 
-/** `ask` answers questions about the runs, and `plotly` resolves once its script has loaded. */
+/** `ask` answers questions about the runs, and `plotly()` resolves once its script has loaded. */
 export function start({ ask, plotly, address, compact = false }) {
   const answers = new Answers(ask);
   // `jumps` counts the findings and links followed: each scrolls to its layer, even the same one.
@@ -170,6 +170,7 @@ export function start({ ask, plotly, address, compact = false }) {
   }
 
   async function showRuns(catalogue, isLatest) {
+    plotly().catch(() => {}); // it loads while the run is read
     const names = runNames();
     const listed = names.filter((name) => catalogue.runs.includes(name));
     const read = await Promise.all(
@@ -196,7 +197,7 @@ export function start({ ask, plotly, address, compact = false }) {
     const runs = await Promise.all(
       drawable.map(async (run) => ({ ...run, map: await mapOf(run) })),
     );
-    await plotly;
+    await plotly();
     if (!isLatest()) return;
 
     const absent = names.filter((name) => !runs.some((run) => run.name === name));

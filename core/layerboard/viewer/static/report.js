@@ -2,7 +2,7 @@
 
 import { Address } from "./address.js";
 import { start } from "./app.js";
-import { loadScript } from "./dom.js";
+import { loadScript, memo } from "./dom.js";
 import { bytesOf } from "./packed.js";
 
 const contents = JSON.parse(document.getElementById("contents").textContent);
@@ -28,7 +28,7 @@ async function loadPlotly() {
 // A notebook's frame has no address of its own.
 const { compact } = contents;
 const address = compact ? null : new Address(window);
-const app = start({ ask, plotly: loadPlotly(), address, compact });
+const app = start({ ask, plotly: memo(loadPlotly), address, compact });
 const dark = matchMedia("(prefers-color-scheme: dark)");
 dark.onchange = () => app.setTheme(dark.matches ? "dark" : "light");
 dark.onchange();

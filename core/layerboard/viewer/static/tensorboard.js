@@ -1,17 +1,21 @@
 // The page inside TensorBoard, which calls `render` in a frame of its own origin.
 
 import { Address } from "./address.js";
-import { element, loadScript } from "./dom.js";
+import { element, loadScript, memo } from "./dom.js";
 
 const POLL_MILLISECONDS = 5000;
 
 export async function render() {
-  // The charting script is by far the largest file, so it does not wait for the other modules.
-  const plotly = loadPlotly();
-  plotly.catch(() => {}); // reported when a chart is first needed
-  const [{ start }] = await Promise.all([import("./app.js"), loadStyle()]);
   // TensorBoard's tabs share its address, and some have a `run` of their own in it.
-  const app = start({ ask, plotly, address: new Address(parent, "lb.") });
+  const address = new Address(parent, "lb.");
+  // The charting script is by far the largest file, so it does not wait for the other modules. The
+  // table of all runs has no need of it. A failure is reported when a chart is first needed.
+  const plotly = memo(loadPlotly);
+  opensOnRun(address)
+    .then((isNeeded) => isNeeded && plotly())
+    .catch(() => {});
+  const [{ start }] = await Promise.all([import("./app.js"), loadStyle()]);
+  const app = start({ ask, plotly, address });
   followTheme(app);
   followReloadButton(app);
   setInterval(app.poll, POLL_MILLISECONDS);
@@ -22,6 +26,10 @@ async function ask(route, run = "", name = "") {
   const reply = await fetch(`${route}?${new URLSearchParams({ run, name })}`);
   if (!reply.ok) throw new Error(await reply.text());
   return reply.text();
+}
+
+async function opensOnRun(address) {
+  return "run" in address.read() || JSON.parse(await ask("catalogue", "", "any")).runs.length < 2;
 }
 
 function loadStyle() {
