@@ -13,6 +13,7 @@ TOKENS = 16
 # Their heads rest on the first token, and Pythia's last layers have logits of 100,000.
 GPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class TopicClassifier(nn.Module):
@@ -53,6 +54,14 @@ def pretrained_language_model(name, **arguments):
     model = AutoModelForCausalLM.from_pretrained(name, **arguments).float().train()
     model.get_input_embeddings().requires_grad_(False)
     model.get_output_embeddings().requires_grad_(False)
+    return model
+
+
+def pretrained_mixture():
+    """Its 32 experts a layer are frozen, or Adam's moments would take 10 GB. The routers learn."""
+    model = pretrained_language_model(MIXTURE)
+    for parameter in model.parameters():
+        parameter.requires_grad &= parameter.ndim < 3
     return model
 
 

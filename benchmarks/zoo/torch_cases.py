@@ -1,6 +1,7 @@
 """The runs in PyTorch and Lightning. A recipe with no `Fault` is healthy."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,11 +13,13 @@ from benchmarks.zoo.language_models import language_loss, language_model, mixtra
 from benchmarks.zoo.pretrained import (
     GPT2,
     LLAMA,
+    MIXTURE,
     PYTHIA,
     DigitClassifier,
     TopicClassifier,
     next_tokens,
     pretrained_language_model,
+    pretrained_mixture,
     tokenized_passages,
 )
 from benchmarks.zoo.torch_models import (
@@ -269,6 +272,7 @@ HELD_OUT = {
     "pretrained-resnet": Recipe(
         DigitClassifier, "images", using("AdamW", 3e-4), batch=8, steps=201
     ),
+    "pretrained-mixture": replace(fine_tuning(MIXTURE), model=pretrained_mixture, steps=65),
     "pretrained-llama": fine_tuning(LLAMA, attn_implementation="eager"),
     "llama": Language(
         partial(language_model, "llama", intermediate_size=64, num_key_value_heads=2)
