@@ -12,7 +12,7 @@ from layerboard.session.options import DEFAULT_BUDGET
 from layerboard.session.schedule import OPENING, Schedule
 from layerboard.torch import watch
 
-STEPS, ITEMS, BATCH = 30_000, 1_500_000, 512
+STEPS, ITEMS, BATCH = 30_000, 6_000_000, 512
 
 
 def train():
