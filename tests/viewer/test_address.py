@@ -26,6 +26,15 @@ def test_a_copied_address_opens_the_same_view(tab, browser):
     other.close()
 
 
+@pytest.mark.one_browser
+def test_the_address_holds_a_place_that_came_from_another_runs_finding(tab):
+    assert tab.open("dead").address == "#layerboard&lb.run=dead"
+    place = ("Dead share", "dense3", "step 300")
+    assert tab.open("healthy").choice == place
+    address = tab.address
+    assert tab.reset().go(address).choice == place
+
+
 def test_a_link_opens_the_block_of_its_layer_its_zoom_and_its_panel(tab):
     place = "lb.run=deep&lb.measure=activations&lb.layer=blocks.30.relu&lb.step=4&lb.zoom=1_8"
     assert tab.go(f"#layerboard&{place}").choice == ("Activation size", "blocks.30.relu", "step 4")

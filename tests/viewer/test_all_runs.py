@@ -61,6 +61,7 @@ def test_the_table_is_sorted_and_filtered_and_its_address_says_how(table):
     assert table.texts(".sweep .hparam")[-1] == ""
 
     assert search(table, "rate=0.003") == ["deep"]
+    assert search(table, "rate=0") == []
     assert search(table, "sick dense3, cut") == ["cut-off", "dead"]
     assert table.texts(".sweep header p")[0].startswith("2 of ")
     address = table.address
@@ -127,3 +128,18 @@ def test_a_run_that_cannot_be_read_does_not_hide_the_others(logs, tmp_path):
     found = rows(Sweep(Logdir({str(tmp_path): None})))
     assert [found[name]["status"] for name in ("dead", "noise")] == ["sick", "unreadable"]
     assert found["noise"]["trouble"].startswith("noise/events.out.tfevents.1: skipped")
+
+
+def test_a_run_that_was_out_of_reach_for_a_moment_gets_its_verdict_back(
+    logs, tmp_path, monkeypatch
+):
+    def time_out(folder):
+        raise TimeoutError(folder)
+
+    shutil.copytree(logs / "dead", tmp_path / "dead")
+    sweep = Sweep(Logdir({str(tmp_path): None}))
+    assert rows(sweep)["dead"]["status"] == "sick"
+    with monkeypatch.context() as outage:
+        outage.setattr("layerboard.viewer.sweep.run_files", time_out)
+        assert rows(sweep)["dead"]["status"] == "unreadable"
+    assert rows(sweep)["dead"]["status"] == "sick"

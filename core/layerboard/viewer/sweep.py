@@ -61,4 +61,5 @@ class Sweep:
                 entry.summary, entry.sizes = summary, sizes
         except Exception as error:  # one run must not hide the others
             entry.summary, entry.held = Summary(UNREADABLE, trouble=cause_of(error)), None
+            entry.sizes = None  # so that it is read again, even if its files stay the same
         entry.checked_at = time.monotonic()

@@ -31,7 +31,9 @@ export function toAddress(state) {
   const given = (pairs) => Object.fromEntries(Object.entries(pairs).filter(([, text]) => text));
   if (state.allRuns) return { runs: state.search, ...given({ sort: state.sort }) };
   if (!state.settled) return {};
-  if (state.guided && !state.other) return { run: state.run };
+  // A run's name alone leads to its first finding, or else to the latest step's gradients.
+  const isOpening = state.step !== null || (state.layer === null && state.measure === "gradients");
+  if (state.guided && isOpening && !state.other) return { run: state.run };
   return given({
     run: state.run,
     compare: state.other,

@@ -16,6 +16,8 @@ export function matcher(filter) {
 
 function expressionOf(word) {
   const literal = (text) => text.replace(/[^\w]/g, "\\$&");
-  const [before, after] = [/^\d/.test(word) ? "(?<!\\d)" : "", /\d$/.test(word) ? "(?!\\d)" : ""];
+  // `17` matches `blocks.17.0`, but `dropout=0` must not match `dropout=0.1`, nor `lr=1` `lr=1e-05`.
+  const end = word.includes("=") ? "(?!\\.?\\d|e[-+]\\d)" : "(?!\\d)";
+  const [before, after] = [/^\d/.test(word) ? "(?<!\\d)" : "", /\d$/.test(word) ? end : ""];
   return new RegExp(before + word.split(/\*+/).map(literal).join(".*") + after, "i");
 }
