@@ -44,7 +44,8 @@ def run(line):
 
 
 def verdicts(output):
-    return re.findall(r"LayerboardWarning: \S+ in \S+|no warnings .*", output)
+    # The number of samples is left out, as the budget thins them on a busy machine.
+    return re.findall(r"LayerboardWarning: \S+ in \S+|no warnings \(\d+ layers", output)
 
 
 def accuracies(output):
