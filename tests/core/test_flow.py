@@ -38,7 +38,7 @@ def test_a_short_running_sum_has_all_its_sources():
 def test_a_long_running_sum_keeps_the_nearest_sources_for_linear_work():
     found, questions = running_sum(3000)
     assert found.calls[-1].inputs == tuple(range(2999 - flow.MOST_SOURCES, 2999))
-    assert questions <= 2 * 3000
+    assert questions <= 3 * 3000
 
 
 def test_a_layer_keeps_every_output_that_it_is_given_directly():

@@ -169,7 +169,8 @@ def test_the_text_tab_has_all_findings_so_far_at_each_change():
 def test_the_text_tab_gets_no_entry_that_reads_like_the_one_before():
     (finding,) = train(dead_model(), 17).findings
     assert "no-gradient" in finding.evidence["consequences"]
-    assert [step for step, _ in text_entries()] == [finding.step]
+    entries = [(step, "It led to" in "".join(each.texts)) for step, each in text_entries()]
+    assert entries == [(finding.step, False), (8, True)]
 
 
 def test_one_huge_spike_is_worth_knowing_after_it_has_passed():
