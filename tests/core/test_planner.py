@@ -138,9 +138,11 @@ class TestBudget:
         assert capsys.readouterr().err.count("To stay within") == 1
 
     def test_it_says_what_it_has_measured(self, run, capsys):
-        assert run(sample_seconds=0.032).train(1_001).sampled[len(OPENING) :] == [500, 1_000]
+        assert run(step_seconds=0.02, sample_seconds=0.032).train(1_001).sampled[
+            len(OPENING) :
+        ] == [500, 1_000]
         told = capsys.readouterr().err
-        assert "a sample takes 0.032 s, as long as 3.2 steps. To stay within 1% " in told
+        assert "a sample takes 0.032 s, as long as 1.6 steps. To stay within 1% " in told
         assert "every 500th step" in told
 
     def test_a_run_that_ends_before_a_step_is_left_out_hears_nothing(self, run, capsys):
@@ -151,7 +153,7 @@ class TestBudget:
         "options",
         [
             {"step_seconds": 0.0001, "sample_seconds": 0.01},
-            {"step_seconds": 1, "sample_seconds": 0.5},
+            {"step_seconds": 1, "sample_seconds": 0.4},
             {"sample_seconds": 1, "budget": None},
         ],
     )
@@ -172,14 +174,14 @@ class TestBudget:
 
     def test_waiting_for_a_device_counts_in_a_large_one(self, run, monkeypatch):
         monkeypatch.setattr(budget, "_FEW_VALUES", 100)
-        assert run(sample_seconds=0.05, load=8).train(1_001).sampled == [*OPENING, 1_000]
+        assert run(sample_seconds=0.04, load=8).train(1_001).sampled == [*OPENING, 1_000]
 
     def test_nor_does_a_validation_before_each_sample(self, run):
         done = run().train(1_001, pause=lambda step: 5 * (step % 100 == 0))
         assert done.sampled == USUAL[:18]
 
     def test_slower_steps_afford_more_samples_again(self, run):
-        done = run(sample_seconds=0.032).train(1_001)
+        done = run(step_seconds=0.02, sample_seconds=0.032).train(1_001)
         done.step_seconds = 1
         assert done.train(1_500).sampled[-3:] == [2_300, 2_400, 2_500]
 

@@ -13,8 +13,9 @@ from layerboard.session.schedule import DENSE_EVERY, OPENING
 CHEAP_SECONDS = 0.03
 # No device needs that long for so few values, so time off the processor is a busy machine's.
 _FEW_VALUES = 4_000_000
-# The budget's shares: for the regular samples, for extra ones, and for a cost in every step.
-_REGULAR, _EXTRA, _EVERY_STEP = 0.65, 0.15, 0.2
+# The budget's shares: for regular samples, for extra ones, and for a norm in every step. The rest
+# is for the opening, and for following the loss.
+_REGULAR, _EXTRA, _EVERY_STEP = 0.5, 0.15, 0.2
 _SHORT, _LONG = 4, 16
 
 
