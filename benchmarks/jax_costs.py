@@ -1,4 +1,4 @@
-"""`watch` on a jitted step with a Linen `TrainState`."""
+"""`watch` on a jitted step with a Linen `TrainState`, which returns its loss and gradient norm."""
 
 import jax
 import numpy as np
@@ -55,7 +55,7 @@ def train_step(state, x, y):
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     loss, gradients = jax.value_and_grad(loss_of)(state.params)
-    return state.apply_gradients(grads=gradients), loss
+    return state.apply_gradients(grads=gradients), (loss, optax.tree.norm(gradients))
 
 
 def time_steps(name, steps, options):

@@ -41,8 +41,17 @@ class TestSteps:
     @pytest.mark.parametrize("micro_batches", [1, 2])
     def test_a_step_that_is_not_sampled_never_waits(self, micro_batches, monkeypatch):
         """Reading any array fails here, and none is ready, as on a device that lags behind."""
+
+        @jax.jit
+        def step(state, x, y):
+            def loss_of(params):
+                return training.squared_error(training.forward(params, x), y)
+
+            loss, gradients = jax.value_and_grad(loss_of)(state.params)
+            return state.apply_gradients(grads=gradients), (loss, optax.tree.norm(gradients))
+
         state = linen_state(Problem(micro_batches=micro_batches))
-        with watch(STEP, logdir="run", strict=True, every=100) as watcher:
+        with watch(step, logdir="run", strict=True, every=100) as watcher:
             state = train(watcher, state, 2 * micro_batches)
             watcher.flush()
             with monkeypatch.context() as patch:
@@ -51,9 +60,11 @@ class TestSteps:
                 for name in ("__float__", "__int__", "__array__", "item", "block_until_ready"):
                     patch.setattr(array, name, lambda *_, **__: pytest.fail("waited"))
                 for _ in range(5 * micro_batches):
-                    state, loss = watcher(state.replace(key=state.key), *BATCHES[0])
+                    state, (loss, _) = watcher(state.replace(key=state.key), *BATCHES[0])
                     watcher.log(other=loss)
-        assert list(scalars_of(layerboard.read("run"), "layerboard/loss")) == list(range(7))
+        run = layerboard.read("run")
+        assert list(scalars_of(run, "layerboard/loss")) == list(range(7))
+        assert len(scalars_of(run, "layerboard/gradient_norm")) == (7 if micro_batches == 1 else 1)
 
     def test_a_resume_takes_its_step_from_the_optimizers_count_or_from_start_step(self):
         adam, params = optax.adam(0.01), training.parameters(PROBLEM)

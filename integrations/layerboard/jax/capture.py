@@ -10,6 +10,7 @@ from layerboard.backends.jax.marks import Node
 from layerboard.jax import trees
 from layerboard.jax.forward import Forward
 from layerboard.jax.inventory import Inventory, name_of
+from layerboard.jax.norms import lineage_of
 from layerboard.jax.taps import LossLabel, ModuleLabel
 from layerboard.jax.traced import Tensor, Trace
 from layerboard.jax.trees import Keys, Path
@@ -25,6 +26,10 @@ class Shown:
     inventory: Inventory
     # Where the step's results have the loss.
     loss_keys: Keys | None
+    # Where they have what may be the gradient's norm.
+    norm_keys: list[Keys]
+    # Whether the step has clipped the gradients itself, before an optimizer got them.
+    is_clipped: bool
     # The layer that gives the predictions, and the function that ends them.
     origin: tuple[str, str | None]
     returns_gradients: bool
@@ -54,10 +59,14 @@ def capture(trace: Trace, session: Session) -> Captured:
     returns_gradients = any(each.is_backward for each in trace.after.values())
     if trace.after and not returns_gradients:  # or the user is about to get an error
         _report_what_is_missing(trace, updates, session)
+    roots, clipped = lineage_of(trace.graph)
+    norm_keys = [keys for keys, node in trace.scalars.items() if node in roots]
+    is_clipped = not clipped.isdisjoint(updates.gradients.values())
+    gradients = updates.gradients if session.wants("gradients") else {}
     return Captured(
-        Shown(inventory, loss_keys, origin, returns_gradients),
+        Shown(inventory, loss_keys, norm_keys, is_clipped, origin, returns_gradients),
         [each for each in (*forward.tensors, *updates.tensors) if session.wants(each.kind)],
-        updates.gradients if session.wants("gradients") else {},
+        {path: node and node.value for path, node in gradients.items()},
         updates.rates,
         inputs,
         targets,

@@ -8,6 +8,7 @@ from layerboard.backends.jax.ranks import JaxRanks
 from layerboard.jax import internals, trees
 from layerboard.jax.capture import Captured, Shown
 from layerboard.jax.losses import Losses
+from layerboard.jax.norms import keys_of_named_norm
 from layerboard.jax.replay import Replay, view_of
 from layerboard.jax.sampler import Sampler
 from layerboard.jax.trees import Arguments
@@ -162,7 +163,9 @@ class Loop:
         if self._model_keys is None and not trees.is_changed_in_place(model):
             raise TypeError(f"{_NOT_RETURNED} nothing like its first argument.")
         if self._shown is None:
-            self._losses.keys = trees.keys_of_loss(list(trees.scalars_of(self._view(result))))
+            scalars = trees.scalars_of(self._view(result))
+            others = [keys for keys in scalars if keys_of_named_norm([keys]) is None]
+            self._losses.keys = trees.keys_of_loss(others)
 
     def _after_call(self, model: Any, arguments: Arguments, result: Any, is_due: bool) -> None:
         session, step, keys = self._session, self.step, self._model_keys
@@ -171,10 +174,15 @@ class Loop:
         self._calls += 1
         if self._accumulates and not self._has_updated(state, is_due):
             return
+        # What a micro-batch returns is not the norm of the step's gradient.
+        whole = result if self._calls == 1 else None
         session.step, self.step, self._calls = step, step + 1, 0
         if is_due:
             guards = trees.nodes_named(state, "ApplyIfFiniteState", "DynamicScale")
-            self._sampler.end(self._view(self._model), skips_overflow=bool(guards))
+            model, whole_viewed = self._view((self._model, whole))
+            self._sampler.end(model, trees.scalars_of(whole_viewed), skips_overflow=bool(guards))
+        if whole is not None and (norm := self._sampler.norm_in(whole)) is not None:
+            session.gradient_norm(step, norm)
         if (loss := self._losses.take()) is not None:
             session.loss(step, loss)
         if step < self._sampler.rates_end:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerboard.jax import internals, trees
+from layerboard.jax.trees import number_of
 from layerboard.tensors import Pending, Scalar
 
 # Of a float32 total, a smaller part is mostly rounding.
@@ -36,13 +37,13 @@ class Losses:
         replayed = None if self._is_scaled else replayed
         if self.keys is not None:
             loss = trees.part_at(result, self.keys)
-            self._parts.append(Pending(partial(trees.is_ready, loss), partial(_number, loss)))
+            self._parts.append(Pending(partial(trees.is_ready, loss), partial(number_of, loss)))
         elif self._totals:
             totals = self._totals_in(arguments)
             gain = partial(_gain, self._totals, totals, replayed)
             self._parts.append(Pending(partial(trees.is_ready, totals[0]), gain))
         elif replayed is not None:
-            self._parts.append(Pending(lambda: True, partial(_number, replayed)))
+            self._parts.append(Pending(lambda: True, partial(number_of, replayed)))
 
     def take(self) -> Scalar | None:
         """That of the step which has just ended."""
@@ -62,19 +63,13 @@ class Losses:
             return ()
 
 
-def _number(loss: Any) -> float:
-    """Under `pmap` there is one for each device."""
-    values = np.asarray(loss)  # several times as quick as an array's own `float`
-    return float(values.mean(dtype=float) if values.ndim else values)
-
-
 def _gain(before: Sequence[Any], after: Sequence[Any], replayed: Any) -> float | None:
     if not any(map(trees.is_deleted, (*before, *after))):
-        (total, count), (new_total, new_count) = map(_number, before), map(_number, after)
+        (total, count), (new_total, new_count) = map(number_of, before), map(number_of, after)
         is_rounding = abs(new_total - total) < _LEAST_SHARE * abs(total)
         if new_count > count and np.isfinite(total) and not is_rounding:
             return (new_total - total) / (new_count - count)
-    return None if replayed is None else _number(replayed)
+    return None if replayed is None else number_of(replayed)
 
 
 def _mean(parts: Sequence[Pending]) -> float | None:

@@ -1,20 +1,26 @@
 """Filling one sample, from the first micro-batch of a step to its update."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+import jax
 from layerboard.backends.jax.meter import Meter
 from layerboard.jax import trees
-from layerboard.jax.capture import Captured
+from layerboard.jax.capture import Captured, Shown
 from layerboard.jax.inventory import Inventory
+from layerboard.jax.norms import ReturnedNorm
 from layerboard.jax.traced import Tensor
 from layerboard.model.arrays import Array
 from layerboard.model.layers import ParameterId
+from layerboard.model.tables import total_norm
 from layerboard.session.batches import LossCall
 from layerboard.session.sample import NormPart, SampleBuilder
 from layerboard.session.session import Session
+from layerboard.stats.reading import Reading, stack
+from layerboard.tensors import Pending, Scalar
 
 _Logged = dict[trees.Path, ParameterId]
 
@@ -25,6 +31,10 @@ class Sampler:
         self._inventory = Inventory(session.selection)
         self._described: object = None
         self._sample: SampleBuilder | None = None
+        # Of the open sample: what its replay has shown, and all of its gradients.
+        self._shown: Shown | None = None
+        self._gradients: list[Reading] = []
+        self._norm = ReturnedNorm()
         # The rates from the latest sample on, as far as they are known ahead.
         self._rates: dict[str, Array] = {}
         self._rates_start = self.rates_end = 0
@@ -33,12 +43,27 @@ class Sampler:
         at = step - self._rates_start
         return {name: each.item(min(at, len(each) - 1)) for name, each in self._rates.items()}
 
+    def norm_in(self, result: Any) -> Scalar | None:
+        """The gradient's norm, if the step returns it. This does not wait."""
+        if self._norm.keys is None:
+            return None
+        try:
+            norm = trees.part_at(result, self._norm.keys)
+        except LookupError:  # a static argument may ask for it in some steps only
+            return None
+        if not isinstance(norm, jax.Array):
+            return norm if type(norm) is float else None
+        if norm.is_ready():
+            return trees.number_of(norm)
+        return Pending(partial(trees.is_ready, norm), partial(trees.number_of, norm))
+
     @property
     def is_open(self) -> bool:
         return self._sample is not None
 
     def before_call(self, step: int, model: Any, captured: Captured | None) -> None:
         """Call for each micro-batch, before the step may donate the model's arrays."""
+        self._shown, self._gradients = captured.shown if captured else None, []
         if captured:
             self._inventory = captured.shown.inventory
         weights, buffers = trees.tensors_of(model)
@@ -55,11 +80,13 @@ class Sampler:
             _add_tensors(sample, captured.tensors)
             self._add_gradients(sample, captured, logged)
 
-    def end(self, model: Any, skips_overflow: bool) -> None:
+    def end(self, model: Any, scalars: dict[trees.Keys, Any], skips_overflow: bool) -> None:
+        """`scalars` are those that the step has returned, unless they are only a micro-batch's."""
         if sample := self.drop():
             weights = trees.tensors_of(model).weights
             logged = self._inventory.logged(weights)
             sample.after_update((key, weights[path]) for path, key in logged.items())
+            self._add_norm(sample, scalars)
             sample.skips_overflow = skips_overflow
             sample.commit()
 
@@ -84,14 +111,29 @@ class Sampler:
 
     def _add_gradients(self, sample: SampleBuilder, captured: Captured, logged: _Logged) -> None:
         sample.forget("gradients")  # a later micro-batch's include those before it
-        readings = []
         for path, gradient in captured.gradients.items():
             reading = None if gradient is None else self._meter.measure(gradient)
-            readings += [reading] if reading else []
+            self._gradients += [reading] if reading else []
             if path in logged:
                 sample.add("gradients", logged[path], reading, replayed=True)
-        sample.facts.clipping = "before"
-        sample.add_to_norm(NormPart(readings, before_clipping=True))
+        sample.facts.clipping = "after" if captured.shown.is_clipped else "before"
+
+    def _add_norm(self, sample: SampleBuilder, scalars: dict[trees.Keys, Any]) -> None:
+        """That of the gradients, or the step's own if they are not known or have been clipped."""
+        readings, is_clipped = self._gradients, sample.facts.clipping == "after"
+        if self._shown:
+            scalars = {keys: scalars[keys] for keys in self._shown.norm_keys if keys in scalars}
+        if scalars and readings:
+            sample.collect()
+            numbers = {keys: trees.number_of(each) for keys, each in scalars.items()}
+            self._norm.find_by_value(numbers, total_norm(stack(readings)), is_clipped)
+        else:
+            self._norm.find_by_name(scalars)
+        if (is_clipped or not readings) and self._norm.is_true and self._norm.keys in scalars:
+            reading = self._meter.measure(scalars[self._norm.keys])
+            sample.add_to_norm(NormPart([reading], before_clipping=self._shown is not None))
+        else:
+            sample.add_to_norm(NormPart(readings, before_clipping=not is_clipped))
 
     def _add_optimizers(self, sample: SampleBuilder, captured: Captured, logged: _Logged) -> None:
         rates = {x.key: values for x in captured.rates if (values := np.asarray(x.value))[0] >= 0}

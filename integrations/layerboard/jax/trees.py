@@ -52,6 +52,12 @@ def is_ready(value: Any) -> bool:
     return not hasattr(value, "is_ready") or bool(value.is_deleted() or value.is_ready())
 
 
+def number_of(value: Any) -> float:
+    """Under `pmap` there is one for each device."""
+    values = np.asarray(value)  # several times as quick as an array's own `float`
+    return float(values.mean(dtype=float) if values.ndim else values)
+
+
 def path_of(keys: Keys) -> Path:
     """Without what names no layer: Flax's collections, and the box around a variable's array."""
     keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys

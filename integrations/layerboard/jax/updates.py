@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -30,11 +29,11 @@ class Updates:
         self.updates_others = None in self._prefixes.values()
         trained = {x for x, node in trace.after.items() if any(node in y for y in reached.values())}
         # None stands for a gradient that is a constant zero.
-        self.gradients: dict[Path, Any] = {}
+        self.gradients: dict[Path, Node | None] = {}
         for label, path, node in self._of_weights("gradient"):
             if path in trained or not trained:
                 is_zero = self._given[label.update][label.path].is_zero
-                self.gradients.setdefault(path, None if is_zero else node.value)
+                self.gradients.setdefault(path, None if is_zero else node)
         self._add_others([path for path in trace.after if path not in trained])
         self.tensors = [
             Tensor("optimizer_state", (*id_of(path, trace.shapes), label.detail), node.value)
@@ -53,7 +52,7 @@ class Updates:
     def _add_others(self, paths: list[Path]) -> None:
         """Weights that no optimizer changes are either updated by hand, or frozen."""
         before, after = self._trace.before, self._trace.after
-        by_hand = {x: gradient.value for x in paths if (gradient := _gradient_behind(after[x]))}
+        by_hand = {x: gradient for x in paths if (gradient := _gradient_behind(after[x]))}
         self.gradients |= by_hand
         if len(paths) == len(after) and not by_hand:
             return  # no update was seen at all
