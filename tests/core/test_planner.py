@@ -138,12 +138,16 @@ class TestBudget:
         assert capsys.readouterr().err.count("To stay within") == 1
 
     def test_it_says_what_it_has_measured(self, run, capsys):
-        assert run(step_seconds=0.02, sample_seconds=0.032).train(1_001).sampled[
-            len(OPENING) :
-        ] == [500, 1_000]
+        done = run(step_seconds=0.02, sample_seconds=0.032).train(1_001)
+        assert done.sampled[len(OPENING) :] == [1_000]
         told = capsys.readouterr().err
         assert "a sample takes 0.032 s, as long as 1.6 steps. To stay within 1% " in told
-        assert "every 500th step" in told
+        assert "every 1,000th step" in told
+
+    def test_samples_are_fewer_until_the_opening_is_made_up_for(self, run):
+        # Nine samples cost 14.4 steps, which is over 1% of 1,000. Ten are under 1% of 2,000.
+        done = run(step_seconds=0.02, sample_seconds=0.032).train(3_001)
+        assert done.sampled[len(OPENING) :] == [1_000, 2_000, 2_500, 3_000]
 
     def test_a_run_that_ends_before_a_step_is_left_out_hears_nothing(self, run, capsys):
         run(sample_seconds=0.032).train(90)
@@ -174,16 +178,16 @@ class TestBudget:
 
     def test_waiting_for_a_device_counts_in_a_large_one(self, run, monkeypatch):
         monkeypatch.setattr(budget, "_FEW_VALUES", 100)
-        assert run(sample_seconds=0.04, load=8).train(1_001).sampled == [*OPENING, 1_000]
+        assert run(sample_seconds=0.04, load=8).train(2_001).sampled == [*OPENING, 2_000]
 
     def test_nor_does_a_validation_before_each_sample(self, run):
         done = run().train(1_001, pause=lambda step: 5 * (step % 100 == 0))
         assert done.sampled == USUAL[:18]
 
     def test_slower_steps_afford_more_samples_again(self, run):
-        done = run(step_seconds=0.02, sample_seconds=0.032).train(1_001)
+        done = run(step_seconds=0.02, sample_seconds=0.032).train(2_001)
         done.step_seconds = 1
-        assert done.train(1_500).sampled[-3:] == [2_300, 2_400, 2_500]
+        assert done.train(1_500).sampled[-3:] == [3_300, 3_400, 3_500]
 
     @pytest.mark.parametrize("value", [0, -0.1, 1.5, float("nan"), "1%", True])
     def test_a_wrong_one_raises(self, value):

@@ -53,7 +53,7 @@ class Budget:
         # The step, the time and the processor's time at the end of the latest sample.
         self._last: tuple[int, float, float] | None = None
         self._began_at: float | None = None
-        self._steps = self._extra_samples = 0
+        self._steps = self._samples = self._extra_samples = 0
 
     def pause(self) -> None:
         """The time until the next sample is not training's."""
@@ -77,6 +77,7 @@ class Budget:
         """Returns whether the costs have been worked out anew."""
         now, began_at, self._began_at = time.perf_counter(), self._began_at, None
         last, self._last = self._last, (step, now, time.process_time())
+        self._samples += 1
         if last is None:
             return False
         gap = _Gap(step - last[0], now - last[1], self._last[2] - last[2])
@@ -109,6 +110,8 @@ class Budget:
     def stride(self) -> int:
         """The least of 100, 200, 500, 1,000, 2,000 … that can be afforded."""
         least = 0 if self.is_cheap else self._steps_per_sample(_REGULAR)
+        if least > DENSE_EVERY and self._steps < self._samples * self._steps_per_sample(1):
+            least *= 2  # until the run has made up for its opening
         strides = (DENSE_EVERY * digit * 10**power for power in count() for digit in (1, 2, 5))
         return int(next(each for each in strides if each >= least))
 

@@ -149,6 +149,6 @@ class Planner:
             f"a sample takes {budget.sample_seconds:.2g} s, as long as "
             f"{budget.sample_seconds / budget.step_seconds:,.1f} steps. To stay within "
             f"{100 * budget.share:g}% of the training time, only every "
-            f"{self.schedule.stride:,}th step is sampled from here on.",
+            f"{self.schedule.stride:,}th step is sampled for now.",
             "To change that, pass another budget=, or every=.",
         )
