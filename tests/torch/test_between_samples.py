@@ -118,6 +118,17 @@ def test_a_change_in_the_training_opens_the_schedule_again(change):
     assert later == [111 + each for each in OPENING]
 
 
+def test_so_does_unfreezing_a_layer_that_was_frozen_on_the_way():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, logdir="run", strict=True, budget=None):
+        for step in range(199):
+            model[0].requires_grad_(not 40 <= step < 110)
+            backward(model)
+            optimizer.step()
+    assert sampled(layerboard.read("run")) == [*OPENING, 100, *(111 + each for each in OPENING)]
+
+
 def test_freezing_by_turns_does_not():
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

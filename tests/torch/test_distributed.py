@@ -53,6 +53,12 @@ def test_the_norm_is_averaged_over_ranks_and_not_yet_clipped(job, name):
     assert norm == pytest.approx(gradient_norm(EXPECTED[0]), rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["unsampled_ddp", "unsampled_fsdp"])
+def test_the_norm_that_clipping_computes_is_followed_between_samples(job, name):
+    norms = layerboard.read(job[0] / name).scalars["layerboard/gradient_norm"].values
+    assert norms == pytest.approx([gradient_norm(each) for each in EXPECTED[:3]], rel=1e-4)
+
+
 @pytest.mark.parametrize("name", ["noisy_ddp", "noisy_fsdp"])
 def test_the_optimizers_state_is_that_of_the_whole_tensor(job, name):
     stats = layerboard.read(job[0] / name).stats

@@ -191,6 +191,7 @@ def main():
             fit(wrap, name, noisy, ignore="updates-too-large", kinds="all"),
         )
         fit(wrap, f"clipped_{wrap.__name__}", clip=0.01)
+        fit(wrap, f"unsampled_{wrap.__name__}", clip=1e6, every=100)
     fit(fsdp, "fsdp_attention", model=nn.Sequential(Mixing()))
     results["collectives"] = count_our_collectives(1), count_our_collectives(10)
     results["one_rank_fails"] = warnings_of(fail_on_the_second_rank)

@@ -333,7 +333,7 @@ class Session:
 
     def can_afford_norm(self, seconds: float) -> bool | None:
         """Whether to compute it in every step, at this cost. None while that is not known."""
-        if not self._planner or self.options.every or self._recording.curves.is_norm_true is False:
+        if not self._planner or self._recording.curves.is_norm_true is False:
             return False
         budget = self._planner.budget
         return budget.allows_every_step(seconds) if budget.step_seconds else None

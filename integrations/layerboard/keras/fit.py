@@ -3,8 +3,9 @@
 import contextlib
 import importlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from layerboard.keras_common.watched import WatchedModel
 from layerboard.notices import Notices
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import RunIdentity, Session
+from layerboard.session.unfreezing import Unfreezing
 
 _ENGINES = {"jax": "JaxEngine", "tensorflow": "TensorFlowEngine", "torch": "TorchEngine"}
 
@@ -67,10 +69,9 @@ class Fit:
         self._replays = Replays(self._engine, self._counter, self._sampler, session)
         self._step_guard = self._notices.guard("follow a training step")
         self._loss_guard = self._notices.guard("log the loss")
-        self._is_built = self._has_run = False
+        self._is_built = self._has_started = self._has_run = False
         self._rate_guard = self._notices.guard("follow the learning rate")
-        # The variables that were not trainable at the last look. None before the first `start`.
-        self._frozen: list[Any] | None = None
+        self._unfreezing = Unfreezing(attrgetter("trainable"))
         self._train_function = train_function_of(model)
         self._on_end: Callable[[], None] | None = None
         self._patches = contextlib.ExitStack()
@@ -109,10 +110,9 @@ class Fit:
             identity = identity._replace(may_hide_steps=False)
             self._counter.set(self._step_of_epoch(epoch, per_epoch, identity))
         self._session.start(self.step, self._engine.ranks, identity)
-        if self._frozen is None:  # the model has been compiled anew
+        if not self._has_started:  # the model has been compiled anew
+            self._has_started = True
             self._session.training_changed(self.step)
-            variables = (each.variable for each in self._watched.inventory.weights.values())
-            self._frozen = [each for each in variables if not each.trainable]
         with self._notices.guard("prepare for a `fit` that ends in an exception"):
             self._patches.enter_context(error_hooks(self._watched, self._end_early, self._end_late))
         self._on_end, self._has_run = on_end, False
@@ -236,8 +236,7 @@ class Fit:
         engine = self._engine
         engine.enter(execution.arguments)
         execution.size = engine.steps_per_execution()
-        if self._frozen and engine.eager and any(each.trainable for each in self._frozen):
-            self._frozen = [each for each in self._frozen if not each.trainable]
+        if engine.eager and self._unfreezing.has_happened(self._variables):
             self._session.training_changed(execution.first_step)
         upcoming, is_due = self._counter.upcoming(execution.size), self._session.is_due
         execution.due = [step for step in upcoming if is_due(step) or step == self._sampler.step]
@@ -252,6 +251,9 @@ class Fit:
         if (wants_data := self._watched.wants("data")) or engine.eager:
             return wants_data
         return not self._is_built or (self._replays.enabled and self._needs_capture())
+
+    def _variables(self) -> Iterator[Any]:
+        return (each.variable for each in self._watched.inventory.weights.values())
 
     def _needs_capture(self) -> bool:
         """One step is captured in any case, for the layers' order, shapes and graph."""

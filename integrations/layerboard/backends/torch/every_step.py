@@ -15,19 +15,19 @@ from layerboard.backends.torch.backward import gradient_norms
 from layerboard.backends.torch.inventory import Inventory, Placement
 from layerboard.backends.torch.optimizers import held_by
 from layerboard.backends.torch.scalars import to_scalar
+from layerboard.backends.torch.shards import is_partial, local_part
 from layerboard.model.names import numbered
+from layerboard.session.own_norm import OwnNorm
 from layerboard.session.session import Session
+from layerboard.session.unfreezing import Unfreezing
 from layerboard.tensors import Scalar
 
-# A device's time cannot be seen from the host, so it is taken to read no faster than this.
-_BYTES_PER_SECOND = 3e11
 _is_trainable = attrgetter("requires_grad")
 
 
 class EveryStep:
     def __init__(self, inventory: Inventory, session: Session, is_first: bool) -> None:
-        self._inventory, self._session, self._is_first = inventory, session, is_first
-        self._notices = session.notices
+        self._inventory, self._notices, self._is_first = inventory, session.notices, is_first
         # By the id of each optimizer that has been met: the names of its groups, and itself.
         self._optimizers: dict[int, tuple[list[str], weakref.ref[Optimizer]]] = {}
         # The latest rates, the leader's first, and the norm in the leader's latest step.
@@ -35,17 +35,14 @@ class EveryStep:
         self.norm: Scalar | None = None
         self._clipped_norm = clipping.latest_norm()
         self._follows_norm = is_first and session.wants("gradients")
-        # The least that computing it has cost, and whether to do so: None for at samples only.
-        self._norm_seconds = float("inf")
-        self._computes_norm: bool | None = None
-        self._frozen: list[Tensor] | None = None
+        self._own_norm, self._unfreezing = OwnNorm(session), Unfreezing(_is_trainable)
         self._has_changed = False
         if self._follows_norm:
             clipping.listen(self)
 
     def close(self) -> None:
         clipping.stop_listening(self)
-        self._frozen, self._clipped_norm = [], None
+        self._unfreezing, self._clipped_norm = Unfreezing(_is_trainable), None
 
     def after_update(self, optimizer: Optimizer, leads: bool, is_sampled: bool) -> None:
         """Call at the end of the step of each of the model's optimizers."""
@@ -70,12 +67,11 @@ class EveryStep:
 
     def has_training_changed(self) -> bool:
         """Since the last call: layers have been unfrozen, or an optimizer or group is new."""
-        frozen, has_changed, self._has_changed = self._frozen, self._has_changed, False
-        if frozen is None:
-            self._frozen = [w.tensor for w in self._inventory.weights if not w.tensor.requires_grad]
-        elif frozen and any(map(_is_trainable, frozen)):
-            self._frozen, has_changed = [each for each in frozen if not each.requires_grad], True
-        return has_changed
+        has_changed, self._has_changed = self._has_changed, False
+        return self._unfreezing.has_happened(self._tensors) or has_changed
+
+    def _tensors(self) -> Iterator[Tensor]:
+        return (each.tensor for each in self._inventory.weights)
 
     def _meet(self, optimizer: Optimizer) -> tuple[list[str], "weakref.ref[Optimizer]"]:
         """It takes the place, and perhaps the names, of any whose parameters it holds."""
@@ -93,24 +89,23 @@ class EveryStep:
     def _read_norm(self, is_sampled: bool) -> None:
         self.norm = None
         if (norm := clipping.latest_norm()) is not self._clipped_norm:
-            self._clipped_norm, self._computes_norm = norm, False
-            self.norm = None if norm is None else to_scalar(norm)
-        elif self._computes_norm or (is_sampled and self._computes_norm is None):
-            self._compute_norm()
-            if is_sampled:
-                self._computes_norm = self._session.can_afford_norm(self._norm_seconds)
+            self._clipped_norm, self._own_norm.fits = norm, False
+            # Of a sharded model, each rank has the whole norm unless it is marked as partial.
+            self.norm = None if norm is None or is_partial(norm) else to_scalar(local_part(norm))
+        elif self._own_norm.is_wanted(is_sampled):
+            self._compute_norm(is_sampled)
 
-    def _compute_norm(self) -> None:
+    def _compute_norm(self, is_sampled: bool) -> None:
         began, weights = time.perf_counter(), self._inventory.weights
         if any(each.placement is Placement.DISTRIBUTED for each in weights):
+            self._own_norm.fits = False  # it would take a collective
             return
         if norms := list(gradient_norms(weights).values()):
             norms = [each.to(norms[0].device) for each in norms]
             self.norm = to_scalar(torch.linalg.vector_norm(torch.stack(norms)))
-        if self._computes_norm is None:
+        if is_sampled:
             size = sum(each.tensor.nbytes for each in weights if each.tensor.grad is not None)
-            seconds = max(time.perf_counter() - began, size / _BYTES_PER_SECOND)
-            self._norm_seconds = min(self._norm_seconds, seconds)
+            self._own_norm.note_cost(time.perf_counter() - began, size)
 
 
 def _as_scalar(rate: Any) -> Scalar | None:
