@@ -11,8 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import layerboard
 from layerboard import LayerboardWarning
+from layerboard.backends.jax.step.replay import Replay
 from layerboard.jax import watch
-from layerboard.jax.replay import Replay
 from layerboard.session import voting
 from tests.jax.training import forward, parameters, squared_error
 from tests.support.checks import assert_identical, assert_logged

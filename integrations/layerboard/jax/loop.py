@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 from layerboard.backends.jax.ranks import JaxRanks
-from layerboard.jax import internals, trees
-from layerboard.jax.capture import Captured, Shown
-from layerboard.jax.losses import Losses
-from layerboard.jax.norms import keys_of_named_norm
-from layerboard.jax.replay import Replay, view_of
-from layerboard.jax.sampler import Sampler
-from layerboard.jax.trees import Arguments
+from layerboard.backends.jax.step import internals, trees
+from layerboard.backends.jax.step.capture import Captured, Shown
+from layerboard.backends.jax.step.losses import Losses
+from layerboard.backends.jax.step.norms import keys_of_named_norm
+from layerboard.backends.jax.step.replay import Replay, view_of
+from layerboard.backends.jax.step.sampler import Sampler
+from layerboard.backends.jax.step.trees import Arguments
 from layerboard.notices import REPLAY_HINT
 from layerboard.session.replay_vote import ReplayVote
 from layerboard.session.session import RunIdentity, Session

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from layerboard import lifetime
-from layerboard.jax.internals import nnx_types
+from layerboard.backends.jax.step.internals import nnx_types
+from layerboard.backends.jax.step.replay import is_jitted
 from layerboard.jax.loop import Loop
-from layerboard.jax.replay import is_jitted
 from layerboard.session.handle import ClosableHandle
 from layerboard.session.options import Keywords, Options
 from layerboard.session.session import Session

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from layerboard.backends.jax.marks import Node, NodeGraph
-from layerboard.jax.inventory import Inventory, kind_of_module, name_of
-from layerboard.jax.taps import ModuleLabel
-from layerboard.jax.traced import Tensor, Trace
-from layerboard.jax.trees import Path
+from layerboard.backends.jax.step.inventory import Inventory, kind_of_module, name_of
+from layerboard.backends.jax.step.taps import ModuleLabel
+from layerboard.backends.jax.step.trace import Tensor, Trace
+from layerboard.backends.jax.step.trees import Path
 from layerboard.model import flow
 from layerboard.model.layers import activation_named
 from layerboard.model.tags import MOST_ACTIVATIONS

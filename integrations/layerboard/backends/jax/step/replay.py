@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+
 from layerboard.backends.jax.marks import Evaluation
-from layerboard.jax import internals, taps, trees
-from layerboard.jax.capture import Captured, capture
-from layerboard.jax.traced import Trace
-from layerboard.jax.trees import Arguments
+from layerboard.backends.jax.step import internals, taps, trees
+from layerboard.backends.jax.step.capture import Captured, capture
+from layerboard.backends.jax.step.trace import Trace
+from layerboard.backends.jax.step.trees import Arguments
 from layerboard.session.session import Session
 
 # The Python numbers to trace, as `jax.jit` does unless told otherwise. Each set is tried in turn.

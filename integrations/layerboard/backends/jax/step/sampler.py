@@ -4,15 +4,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
-import jax
 from layerboard.backends.jax.meter import Meter
-from layerboard.jax import trees
-from layerboard.jax.capture import Captured, Shown
-from layerboard.jax.inventory import Inventory
-from layerboard.jax.norms import ReturnedNorm
-from layerboard.jax.traced import Tensor
+from layerboard.backends.jax.step import trees
+from layerboard.backends.jax.step.capture import Captured, Shown
+from layerboard.backends.jax.step.inventory import Inventory
+from layerboard.backends.jax.step.norms import ReturnedNorm
+from layerboard.backends.jax.step.trace import Tensor
 from layerboard.model.arrays import Array
 from layerboard.model.layers import ParameterId
 from layerboard.model.tables import total_norm

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from layerboard.jax import internals, trees
-from layerboard.jax.trees import number_of
+from layerboard.backends.jax.step import internals, trees
+from layerboard.backends.jax.step.trees import number_of
 from layerboard.tensors import Pending, Scalar
 
 # Of a float32 total, a smaller part is mostly rounding.

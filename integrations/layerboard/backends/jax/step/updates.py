@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from layerboard.backends.jax.marks import Node
-from layerboard.jax.inventory import Inventory, id_of
-from layerboard.jax.taps import UpdateLabel
-from layerboard.jax.traced import Tensor, Trace
-from layerboard.jax.trees import Path
+from layerboard.backends.jax.step.inventory import Inventory, id_of
+from layerboard.backends.jax.step.taps import UpdateLabel
+from layerboard.backends.jax.step.trace import Tensor, Trace
+from layerboard.backends.jax.step.trees import Path
 from layerboard.model.names import numbered
 from layerboard.model.setup import Group
 

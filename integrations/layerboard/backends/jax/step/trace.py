@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+
 from layerboard.backends.jax.marks import Evaluation, Node
-from layerboard.jax.trees import Keys, Path, Shapes
+from layerboard.backends.jax.step.trees import Keys, Path, Shapes
 
 _Label = TypeVar("_Label")
 

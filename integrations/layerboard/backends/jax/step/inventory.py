@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from layerboard.jax.trees import Path, Shapes, shapes_of
+from layerboard.backends.jax.step.trees import Path, Shapes, shapes_of
 from layerboard.model.flow import DataFlow
 from layerboard.model.layers import ROOT, Layer, Parameter, ParameterId, activation_named, kind_of
 from layerboard.model.setup import Group

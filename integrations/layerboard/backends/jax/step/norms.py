@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from layerboard.backends.jax.marks import Evaluation, Node
-from layerboard.jax.trees import Keys, path_of
+from layerboard.backends.jax.step.trees import Keys, path_of
 from layerboard.model.losses import is_gradient_norm
 
 # As MaxText and big_vision have it, beside the names that the core knows.

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-import jax
 from layerboard.backends.jax.marks import Node
-from layerboard.jax import trees
-from layerboard.jax.forward import Forward
-from layerboard.jax.inventory import Inventory, name_of
-from layerboard.jax.norms import lineage_of
-from layerboard.jax.taps import LossLabel, ModuleLabel
-from layerboard.jax.traced import Tensor, Trace
-from layerboard.jax.trees import Keys, Path
-from layerboard.jax.updates import Updates
+from layerboard.backends.jax.step import trees
+from layerboard.backends.jax.step.forward import Forward
+from layerboard.backends.jax.step.inventory import Inventory, name_of
+from layerboard.backends.jax.step.norms import lineage_of
+from layerboard.backends.jax.step.taps import LossLabel, ModuleLabel
+from layerboard.backends.jax.step.trace import Tensor, Trace
+from layerboard.backends.jax.step.trees import Keys, Path
+from layerboard.backends.jax.step.updates import Updates
 from layerboard.session.session import Session
 
 

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import jax
+import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, tree_flatten_with_path
-from layerboard.jax import internals
-from layerboard.jax.internals import nnx_types
+
+from layerboard.backends.jax.step import internals
+from layerboard.backends.jax.step.internals import nnx_types
 from layerboard.model.losses import is_step_loss
 
 Path = tuple[str, ...]

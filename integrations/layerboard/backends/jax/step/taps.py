@@ -9,19 +9,19 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import jax
+import numpy as np
 from jax.tree_util import tree_flatten_with_path, tree_map_with_path
+
 from layerboard.backends.device import attention_calls as attention
 from layerboard.backends.device.attention import Attention
 from layerboard.backends.jax.internals import apart_from_other_traces, hearing_of_losses
 from layerboard.backends.jax.marks import mark, mark_aside
 from layerboard.backends.jax.ops import LIBRARY
+from layerboard.backends.jax.step import internals, trees
+from layerboard.backends.jax.step.inventory import kind_of_module
+from layerboard.backends.jax.step.trees import Path
 from layerboard.backends.patches import patched
-from layerboard.jax import internals, trees
-from layerboard.jax.inventory import kind_of_module
-from layerboard.jax.trees import Path
 from layerboard.tapping import listening
 
 # Set on the thread that traces for us. The patches are seen by all threads.
