@@ -29,3 +29,16 @@ def test_there_is_no_replay_in_a_job_whose_ranks_cannot_be_asked(monkeypatch):
         run = compare(step, lambda: parameters(PROBLEM), [PROBLEM.batch(0)])
     assert "hidden/weights/updates" in run.stats
     assert "hidden/weights/gradients" not in run.stats
+
+
+def test_measuring_arrays_loads_nothing_that_is_for_watching_a_step():
+    code = """
+import sys, jax, layerboard
+from layerboard.backends.jax import cotangents, graph, ranks, replay
+with layerboard.Writer("run") as writer:
+    writer.add_histogram("values", jax.numpy.ones(3), 0)
+print(*sys.modules)
+"""
+    loaded = python_processes(["-c", code], [{}])[0].split()
+    assert "layerboard.backends.jax.meter" in loaded
+    assert not {"layerboard.backends.jax.step", "flax", "optax"} & set(loaded)

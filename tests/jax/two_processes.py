@@ -14,7 +14,7 @@ from layerboard import LayerboardWarning
 from layerboard.backends.jax.step.replay import Replay
 from layerboard.jax import watch
 from layerboard.session import voting
-from tests.jax.training import forward, parameters, squared_error
+from tests.jax.training import forward, linen_state, linen_step, parameters, squared_error
 from tests.support.checks import assert_identical, assert_logged
 from tests.support.problem import LEARNING_RATE, Problem
 
@@ -27,19 +27,33 @@ def step(params, x, y):
     return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, gradients), loss
 
 
+def spread(mesh, array, *axes):
+    array, sharding = np.asarray(array), NamedSharding(mesh, PartitionSpec(*axes))
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
 def train(logdir=None, **options):
     mesh = Mesh(np.array(jax.devices()), "batch")
-
-    def spread(array, *axes):
-        array, sharding = np.asarray(array), NamedSharding(mesh, PartitionSpec(*axes))
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-
-    params = jax.tree.map(spread, parameters(PROBLEM))
+    params = jax.tree.map(lambda each: spread(mesh, each), parameters(PROBLEM))
     watcher = logdir and watch(step, logdir=logdir, every=1, **{"strict": True} | options)
     with watcher or contextlib.nullcontext():
         for at in range(STEPS):
-            params, _ = (watcher or step)(params, *(spread(e, "batch") for e in PROBLEM.batch(at)))
+            batch = (spread(mesh, each, "batch") for each in PROBLEM.batch(at))
+            params, _ = (watcher or step)(params, *batch)
     return [np.asarray(each) for each in jax.tree.leaves(params)]
+
+
+def train_linen():
+    """A Flax model has inputs and targets to describe, of which each process holds a half."""
+    mesh, state = Mesh(np.array(jax.devices()), "batch"), linen_state(PROBLEM)
+    state = jax.tree.map(lambda each: spread(mesh, each), state.replace(key=jax.random.PRNGKey(0)))
+    with watch(jax.jit(linen_step), logdir="linen", strict=True) as watcher:
+        watcher(state, *(spread(mesh, each, "batch") for each in PROBLEM.batch(0)))
+    if jax.process_index() == 0:
+        run, tag = layerboard.read("linen"), "hidden/weights/gradients"
+        assert_logged(run, tag, 0, PROBLEM.expected(1)[0][tag], 1e-4)
+        for name, values in zip(("inputs", "targets"), PROBLEM.batch(0), strict=True):
+            assert_logged(run, f"(data)/{name}", 0, np.split(values, 2)[0])
 
 
 def out_of_memory_after_the_replay(replay):
@@ -56,6 +70,7 @@ def main(rank, address):
     )
     unwatched = train()
     assert_identical(unwatched, train("both"))
+    train_linen()
 
     with pytest.MonkeyPatch.context() as patch:
         if rank:

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 from layerboard.backends.jax.ranks import JaxRanks
-from layerboard.backends.jax.step import internals, trees
+from layerboard.backends.jax.step import trees
 from layerboard.backends.jax.step.capture import Captured, Shown
 from layerboard.backends.jax.step.losses import Losses
-from layerboard.backends.jax.step.norms import keys_of_named_norm
-from layerboard.backends.jax.step.replay import Replay, view_of
+from layerboard.backends.jax.step.replay import Replay, needs_replay, view_of
 from layerboard.backends.jax.step.sampler import Sampler
 from layerboard.backends.jax.step.trees import Arguments
 from layerboard.notices import REPLAY_HINT
@@ -24,7 +23,6 @@ _NOT_RETURNED = (
     f"{_EXPECTED}. The step must return the updated one, unless it is an NNX module, but this "
     "step returns"
 )
-_WITHOUT_REPLAY = {"weights", "updates", "buffers"}
 
 
 class Loop:
@@ -92,8 +90,7 @@ class Loop:
 
     def _begin(self, arguments: Arguments) -> Any:
         args, _ = arguments
-        # NNX's functional style passes the model's structure first, and then its state.
-        self._position = int(len(args) > 1 and isinstance(args[0], internals.nnx_types("GraphDef")))
+        self._position = trees.position_of_model(args)
         model = args[self._position] if args else None
         if not (weights := trees.tensors_of(model).weights):
             got = f"a {type(model).__name__} with no weights" if args else "no positional argument"
@@ -108,7 +105,8 @@ class Loop:
         self.step = start if start is not None else int(count.updates) if count else 0
         self._accumulates = count is not None and count.micro_batches is not None
         self._calls = int(count.micro_batches) if count and self._accumulates else 0
-        self._shapes, self._sampler.rates_end = trees.shapes_of(weights), 0
+        self._shapes = trees.shapes_of(weights)
+        self._sampler.forget_rates()
         self._losses.begin(arguments)
         identity = RunIdentity(structure=[x.shape for x in self._view(weights).values()])
         self._session.start(self.step, JaxRanks(), identity)
@@ -123,9 +121,9 @@ class Loop:
             if leaves[0] is jax.tree.leaves(self._model)[0] and self._model_keys is not None:
                 return True
             count, last = trees.count_of(arguments), trees.count_of(self._result)
-            if count is None or not _is_at_hand(count.updates):
+            if count is None or not trees.is_at_hand(count.updates):
                 return True
-            if last and _is_at_hand(last.updates) and int(last.updates) == int(count.updates):
+            if last and trees.is_at_hand(last.updates) and int(last.updates) == int(count.updates):
                 return True
             if int(count.updates) < self.step:
                 self.end()
@@ -136,7 +134,7 @@ class Loop:
     def _sample(self, model: Any, arguments: Arguments) -> tuple[Any, Exception | None]:
         """Returns the replay's loss or its failure, and nothing that takes the step's memory."""
         captured, failure = None, None
-        is_needed = not (self._shown and _WITHOUT_REPLAY.issuperset(self._session.options.kinds))
+        is_needed = self._shown is None or needs_replay(self._session.options.kinds)
         if is_needed and self._vote.passes(self._session.ranks, self._replays):
             try:
                 captured = self._replayed(arguments)
@@ -163,9 +161,7 @@ class Loop:
         if self._model_keys is None and not trees.is_changed_in_place(model):
             raise TypeError(f"{_NOT_RETURNED} nothing like its first argument.")
         if self._shown is None:
-            scalars = trees.scalars_of(self._view(result))
-            others = [keys for keys in scalars if keys_of_named_norm([keys]) is None]
-            self._losses.keys = trees.keys_of_loss(others)
+            self._losses.find_by_name(trees.scalars_of(result, self._view))
 
     def _after_call(self, model: Any, arguments: Arguments, result: Any, is_due: bool) -> None:
         session, step, keys = self._session, self.step, self._model_keys
@@ -179,14 +175,13 @@ class Loop:
         session.step, self.step, self._calls = step, step + 1, 0
         if is_due:
             guards = trees.nodes_named(state, "ApplyIfFiniteState", "DynamicScale")
-            model, whole_viewed = self._view((self._model, whole))
-            self._sampler.end(model, trees.scalars_of(whole_viewed), skips_overflow=bool(guards))
-        if whole is not None and (norm := self._sampler.norm_in(whole)) is not None:
+            scalars = trees.scalars_of(whole, self._view)
+            self._sampler.end(self._view(self._model), scalars, skips_overflow=bool(guards))
+        if whole is not None and (norm := self._sampler.norm.of(whole)) is not None:
             session.gradient_norm(step, norm)
         if (loss := self._losses.take()) is not None:
             session.loss(step, loss)
-        if step < self._sampler.rates_end:
-            session.rates(step, self._sampler.rates_at(step))
+        session.rates(step, self._sampler.rates_at(step))
 
     def _has_updated(self, state: Any, is_due: bool) -> bool:
         """After a micro-batch. The state is asked only in a sample, or just before one."""
@@ -201,7 +196,3 @@ class Loop:
             return False
         self._calls_per_step = self._calls
         return True
-
-
-def _is_at_hand(value: Any) -> bool:
-    return not trees.is_deleted(value) and trees.is_ready(value)

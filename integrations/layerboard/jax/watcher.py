@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from layerboard import lifetime
-from layerboard.backends.jax.step.internals import nnx_types
 from layerboard.backends.jax.step.replay import is_jitted
+from layerboard.backends.jax.step.trees import is_module
 from layerboard.jax.loop import Loop
 from layerboard.session.handle import ClosableHandle
 from layerboard.session.options import Keywords, Options
@@ -36,7 +36,7 @@ def watch(
         ...     state, loss = train_step(state, batch)
     """
     parsed = Options.parse(options)
-    if not callable(step) or isinstance(step, nnx_types("Module")) or hasattr(step, "apply"):
+    if not callable(step) or is_module(step):
         raise TypeError(
             f"watch() needs the function that makes one update, not a {type(step).__name__}. "
             "Write train_step = watch(train_step)."

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from layerboard.backends.jax.internals import identity_primitive
 
 
 class Mark:
@@ -18,16 +17,10 @@ class Mark:
         return _identity.bind(array, mark=self)
 
 
-def _transpose(cotangent: Any, _: object, *, mark: Mark) -> list[Any]:
+def _received(cotangent: Any, mark: Mark) -> Any:
     for receive in mark.receivers:
         receive(cotangent)
-    return [cotangent]
+    return cotangent
 
 
-# Unlike a `custom_vjp`, a linear primitive also allows forward mode and higher derivatives.
-_identity = Primitive("layerboard_mark")
-_identity.def_impl(lambda array, mark: array)
-_identity.def_abstract_eval(lambda array, mark: array)
-ad.deflinear2(_identity, _transpose)
-batching.defvectorized(_identity)
-mlir.register_lowering(_identity, lambda _, array, mark: [array])
+_identity = identity_primitive("layerboard_cotangent", lambda x, mark: mark.on(x), _received)

@@ -44,26 +44,24 @@ class JaxprGraph(TensorGraph):
     def read(self, jaxpr: Any, variables: Sequence[Any]) -> None:
         """`variables` are those of the `marked` tracers."""
         pairs = zip(variables, self._marks, strict=True)
-        self._nodes = {each: node for each, node in pairs if not _is_literal(each)}
+        self._nodes = {each: node for each, node in pairs if not is_literal(each)}
         for equation in jaxpr.eqns:
             for each in equation.outvars:
                 self._equations[self._nodes.get(each, each)] = equation
 
     def parents(self, node: Any) -> Iterable[Hashable]:
         inputs = self._equations[node].invars if node in self._equations else ()
-        return [self._nodes.get(each, each) for each in inputs if not _is_literal(each)]
+        return [self._nodes.get(each, each) for each in inputs if not is_literal(each)]
 
     def operation(self, node: Any) -> str:
-        equation = self._equations[node]
-        name = str(equation.params.get("name", equation.primitive.name))
-        return "sigmoid" if name == "logistic" else name
+        return operation_of(self._equations[node])
 
     def is_opaque(self, node: Any) -> bool:
         return self._trace is None
 
     def is_zero(self, variable: Any) -> bool:
         """Whether one of the jaxpr's variables is a constant zero."""
-        while not _is_literal(variable):
+        while not is_literal(variable):
             equation = self._equations.get(variable)
             if equation is None or equation.primitive.name != "broadcast_in_dim":
                 return False
@@ -71,5 +69,11 @@ class JaxprGraph(TensorGraph):
         return not np.any(variable.val)
 
 
-def _is_literal(variable: Any) -> bool:
+def operation_of(equation: Any) -> str:
+    """The name of its primitive, or of the jitted function that it calls."""
+    name = str(equation.params.get("name", equation.primitive.name))
+    return "sigmoid" if name == "logistic" else name
+
+
+def is_literal(variable: Any) -> bool:
     return isinstance(variable, jax.extend.core.Literal)

@@ -73,11 +73,12 @@ def hearing_of_losses(listener: Callable[[Any], None]) -> Any:
 
 
 def identity_primitive(
-    name: str, of_tangent: Callable[..., Any], of_cotangent: Any, is_kept: Any
+    name: str, of_tangent: Callable[..., Any], of_cotangent: Any, is_kept: Any = lambda **_: False
 ) -> Any:
     """A primitive that returns its argument. The first two functions may change its derivatives.
 
-    Where `is_kept`, JAX does not drop it though its result is unused.
+    Unlike a `custom_vjp`, it also allows forward mode and higher derivatives. Where `is_kept`, JAX
+    does not drop it though its result is unused.
     """
     primitive = jax.extend.core.Primitive(name)
     primitive.def_impl(lambda value, **_: value)
@@ -109,6 +110,12 @@ def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
 
 def jaxprs_in(equation: Any) -> list[Any]:
     return list(core.jaxprs_in_params(equation.params))
+
+
+def is_pmapped(step: Any) -> bool:
+    """Then each of its arguments and results has a first axis, with a place for each device."""
+    file = str(getattr(getattr(step, "__code__", None), "co_filename", ""))
+    return file.endswith("_src/pmap.py") or type(step).__name__ == "PmapFunction"
 
 
 def mapped_axes(params: Any) -> Any:

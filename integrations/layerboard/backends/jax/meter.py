@@ -25,6 +25,12 @@ def to_numpy(tensor: Tensor) -> Array:
     return np.asarray(tensor)
 
 
+def sliceable(tensor: Tensor) -> Any:
+    """One on the host as a NumPy array. JAX compiles each new way to slice its own."""
+    is_on_host = all(each.platform == "cpu" for each in tensor.devices())
+    return np.asarray(tensor) if is_on_host else tensor
+
+
 def to_scalar(tensor: Tensor) -> Scalar | None:
     """An array's one number, without waiting for its device."""
     if (

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from layerboard.backends.jax.marks import Node
 from layerboard.backends.jax.step import trees
+from layerboard.backends.jax.step.evaluation import Node
 from layerboard.backends.jax.step.forward import Forward
 from layerboard.backends.jax.step.inventory import Inventory, name_of
+from layerboard.backends.jax.step.marks import LossLabel, ModuleLabel
 from layerboard.backends.jax.step.norms import lineage_of
-from layerboard.backends.jax.step.taps import LossLabel, ModuleLabel
 from layerboard.backends.jax.step.trace import Tensor, Trace
 from layerboard.backends.jax.step.trees import Keys, Path
 from layerboard.backends.jax.step.updates import Updates

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from layerboard.backends.jax.marks import Node, NodeGraph
+from layerboard.backends.jax.step.evaluation import Node, NodeGraph
 from layerboard.backends.jax.step.inventory import Inventory, kind_of_module, name_of
-from layerboard.backends.jax.step.taps import ModuleLabel
+from layerboard.backends.jax.step.marks import ModuleLabel
 from layerboard.backends.jax.step.trace import Tensor, Trace
 from layerboard.backends.jax.step.trees import Path
 from layerboard.model import flow

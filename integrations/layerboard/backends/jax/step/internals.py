@@ -1,4 +1,4 @@
-"""The private names that the adapter uses of Flax, Optax and `jax.pmap`, and those that vary.
+"""The private names of Flax and Optax that this backend uses, and those that vary.
 
 None is imported here. Where a release lacks one, what depends on it is left out of the log.
 """
@@ -71,12 +71,6 @@ def _parts_of(value: Any, group: str, seen: set[int]) -> Iterator[tuple[str, str
         inner = held.values()
     for each in inner:
         yield from _parts_of(each, group, seen)
-
-
-def is_pmapped(step: Any) -> bool:
-    """Then each of its arguments and results has a first axis, with a place for each device."""
-    file = str(getattr(getattr(step, "__code__", None), "co_filename", ""))
-    return file.endswith("_src/pmap.py") or type(step).__name__ == "PmapFunction"
 
 
 def nnx_types(*names: str) -> tuple[type, ...]:

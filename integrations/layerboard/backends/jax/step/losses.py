@@ -1,12 +1,13 @@
 """Following the loss of every step, without waiting for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from layerboard.backends.jax.step import internals, trees
+from layerboard.backends.jax.step.norms import keys_of_named_norm
 from layerboard.backends.jax.step.trees import number_of
 from layerboard.tensors import Pending, Scalar
 
@@ -29,6 +30,10 @@ class Losses:
     def begin(self, arguments: trees.Arguments) -> None:
         self._metric_keys, self._parts = trees.keys_of_loss_metric(arguments), []
         self._is_scaled = bool(trees.nodes_named(arguments, "DynamicScale"))
+
+    def find_by_name(self, scalars: Iterable[trees.Keys]) -> None:
+        """Among what the step returns, where no replay has shown which is the loss."""
+        self.keys = trees.keys_of_loss([x for x in scalars if keys_of_named_norm([x]) is None])
 
     def before_call(self, arguments: trees.Arguments) -> None:
         self._totals = self._totals_in(arguments)

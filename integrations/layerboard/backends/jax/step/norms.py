@@ -2,12 +2,21 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from layerboard.backends.jax.marks import Evaluation, Node
+import numpy as np
+
+from layerboard.backends.jax.step import trees
+from layerboard.backends.jax.step.evaluation import Evaluation, Node
 from layerboard.backends.jax.step.trees import Keys, path_of
 from layerboard.model.losses import is_gradient_norm
+from layerboard.model.tables import total_norm
+from layerboard.session.sample import NormPart, SampleBuilder
+from layerboard.stats import host
+from layerboard.stats.reading import Reading, stack
+from layerboard.tensors import Pending, Scalar
 
 # As MaxText and big_vision have it, beside the names that the core knows.
 _NAME = re.compile(r"(learning/)?(?P<raw>raw_|unclipped_|pre_?clip_)?(?P<rest>.*)", re.DOTALL)
@@ -53,32 +62,60 @@ def keys_of_named_norm(candidates: Collection[Keys]) -> Keys | None:
 
 
 class ReturnedNorm:
-    """Each sample tells anew where the result has it."""
+    """Each sample tells anew where the step's result has it."""
 
     def __init__(self) -> None:
-        self.keys: Keys | None = None
+        self._keys: Keys | None = None
         # Of each candidate, the most by which it has differed from a sample's norm.
         self._errors: dict[Keys, float] = {}
 
-    @property
-    def is_true(self) -> bool:
-        """Whether it has been found, and no sample has shown it to be another number."""
-        return self.keys is not None and self._errors.get(self.keys, 0) < _TOLERANCE
+    def of(self, result: Any) -> Scalar | None:
+        """This does not wait for the device."""
+        try:
+            norm = None if self._keys is None else trees.part_at(result, self._keys)
+        except LookupError:  # a static argument may ask for it in some steps only
+            return None
+        if norm is None:
+            return None
+        if trees.is_ready(norm):
+            return trees.number_of(norm)
+        return Pending(partial(trees.is_ready, norm), partial(trees.number_of, norm))
 
-    def find_by_name(self, candidates: Collection[Keys]) -> None:
-        if not self._errors:  # or earlier samples have known better
-            self.keys = keys_of_named_norm(candidates)
+    def add_to(
+        self,
+        sample: SampleBuilder,
+        gradients: Sequence[Reading],
+        scalars: Mapping[Keys, Any],
+        candidates: Collection[Keys] | None,
+    ) -> None:
+        """Give a sample its gradients' norm, or the step's own if they are clipped or not known.
 
-    def find_by_value(self, candidates: Mapping[Keys, float], norm: float, clipped: bool) -> None:
-        """`norm` is that of the sample's gradients, which the step itself may have `clipped`."""
+        `scalars` are what the step has returned, and `candidates` are None without a replay.
+        """
+        is_clipped = sample.facts.clipping == "after"
+        scalars = {x: y for x, y in scalars.items() if candidates is None or x in candidates}
+        if scalars and gradients:
+            sample.collect()
+            self._find_by_value(scalars, total_norm(stack(gradients)), is_clipped)
+        elif not self._errors:  # or earlier samples have known better
+            self._keys = keys_of_named_norm(scalars)
+        part, keys = NormPart(gradients, before_clipping=not is_clipped), self._keys
+        is_wanted = is_clipped or not gradients
+        if is_wanted and keys and keys in scalars and self._errors.get(keys, 0) < _TOLERANCE:
+            own = host.measure(np.array([trees.number_of(scalars[keys])]))
+            part = NormPart([own], before_clipping=candidates is not None)
+        sample.add_to_norm(part)
+
+    def _find_by_value(self, scalars: Mapping[Keys, Any], norm: float, is_clipped: bool) -> None:
         if not 0 < norm < math.inf:
             return
-        # Before clipping it was no less, and the whole gradient's exceeds that of any part.
-        norm = max(norm, *candidates.values(), 0) if clipped else norm
-        for keys, value in candidates.items():
+        values = {keys: trees.number_of(each) for keys, each in scalars.items()}
+        if is_clipped:  # it was no less before, and the whole gradient's exceeds any part's
+            norm = max([norm, *filter(math.isfinite, values.values())])
+        for keys, value in values.items():
             error = abs(value / norm - 1) if math.isfinite(value) else math.inf
             self._errors[keys] = max(self._errors.get(keys, 0), error)
-        best = min(candidates, key=self._errors.__getitem__, default=None)
+        best = min(values, key=self._errors.__getitem__)
         # One that has been followed stays, so that the session too sees it differ, and stops.
-        if best is not None and self._errors[best] < _TOLERANCE:
-            self.keys = best
+        if self._errors[best] < _TOLERANCE:
+            self._keys = best

@@ -4,15 +4,17 @@ import contextlib
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
-from layerboard.backends.jax.marks import Evaluation
+from layerboard.backends.jax.internals import is_pmapped
 from layerboard.backends.jax.step import internals, taps, trees
 from layerboard.backends.jax.step.capture import Captured, capture
+from layerboard.backends.jax.step.evaluation import Evaluation
 from layerboard.backends.jax.step.trace import Trace
 from layerboard.backends.jax.step.trees import Arguments
 from layerboard.session.session import Session
@@ -26,9 +28,17 @@ def is_jitted(step: Any) -> bool:
     return hasattr(_inside(step), "lower")
 
 
-def view_of(step: Any) -> Callable[[Any], Any]:
-    """What turns this step's arguments or results into those of one model."""
-    return trees.first_replica if internals.is_pmapped(_inside(step)) else lambda tree: tree
+def needs_replay(kinds: Collection[str]) -> bool:
+    """Beyond the first, which shows the layers."""
+    return not {"weights", "updates", "buffers"}.issuperset(kinds)
+
+
+def view_of(step: Any) -> trees.View:
+    return _first_replica if is_pmapped(_inside(step)) else lambda tree: tree
+
+
+def _first_replica(tree: Any) -> Any:
+    return jax.tree.map(lambda each: each[0] if np.ndim(each) else each, tree)
 
 
 def _inside(step: Any) -> Any:
@@ -77,9 +87,9 @@ class Replay:
             successor = model if keys is None else trees.part_at(result, keys)
             is_lost = keys is None and not trees.is_changed_in_place(model)
             after = {} if is_lost else trees.tensors_of(successor).weights
-            scalars[:] = numbers = trees.scalars_of(view(result))
+            scalars[:] = numbers = trees.scalars_of(result, view)
             shapes.update(trees.shapes_of(view(before)))
-            return before, after, list(numbers.values())
+            return before, after, [view(each) for each in numbers.values()]
 
         jaxpr, results = jax.make_jaxpr(step, return_shape=True)(*leaves)
         graph = Evaluation(jaxpr, leaves)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from layerboard.backends.jax.marks import Evaluation, Node
+from layerboard.backends.jax.step.evaluation import Evaluation, Node
 from layerboard.backends.jax.step.trees import Keys, Path, Shapes
 
 _Label = TypeVar("_Label")

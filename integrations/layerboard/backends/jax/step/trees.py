@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,8 @@ Path = tuple[str, ...]
 Keys = tuple[Any, ...]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Shapes = Mapping[Path, tuple[int, ...]]
+# What turns a step's arguments or results into those of one model.
+View = Callable[[Any], Any]
 
 _NO_LAYERS = ("params", "batch_stats")
 
@@ -52,6 +54,10 @@ def is_ready(value: Any) -> bool:
     return not hasattr(value, "is_ready") or bool(value.is_deleted() or value.is_ready())
 
 
+def is_at_hand(value: Any) -> bool:
+    return not is_deleted(value) and is_ready(value)
+
+
 def number_of(value: Any) -> float:
     """Under `pmap` there is one for each device."""
     values = np.asarray(value)  # several times as quick as an array's own `float`
@@ -63,6 +69,16 @@ def path_of(keys: Keys) -> Path:
     keys = keys[:-1] if keys[-1:] == (GetAttrKey("value"),) else keys
     names = (jax.tree_util.keystr((each,), simple=True) for each in keys)
     return tuple(each for each in names if each not in _NO_LAYERS)
+
+
+def is_module(value: Any) -> bool:
+    """Of NNX, or of Linen or another library that has `apply`."""
+    return isinstance(value, nnx_types("Module")) or hasattr(value, "apply")
+
+
+def position_of_model(args: Sequence[Any]) -> int:
+    """NNX's functional style passes the model's structure first, and then its state."""
+    return int(len(args) > 1 and isinstance(args[0], nnx_types("GraphDef")))
 
 
 def tensors_of(model: Any) -> Tensors:
@@ -142,7 +158,7 @@ def part_at(tree: Any, keys: Keys) -> Any:
     return tree
 
 
-def scalars_of(result: Any) -> dict[Keys, Any]:
+def scalars_of(result: Any, view: View) -> dict[Keys, Any]:
     """The real numbers that a step returns beside its state."""
 
     def is_state(each: Any) -> bool:
@@ -152,7 +168,7 @@ def scalars_of(result: Any) -> dict[Keys, Any]:
     return {
         keys: each
         for keys, each in tree_flatten_with_path(result, is_state)[0]
-        if is_real(each) and not each.shape
+        if is_real(each) and not view(each).shape
         if all(isinstance(key, DictKey | GetAttrKey | SequenceKey) for key in keys)
     }
 
@@ -194,11 +210,6 @@ def count_of(tree: Any) -> Count | None:
     if "gradient_step" in found:
         return Count(found["gradient_step"], found.get("mini_step"))
     return next((Count(found[name]) for name in ("step", "count") if name in found), None)
-
-
-def first_replica(tree: Any) -> Any:
-    """Of what `pmap` takes or gives."""
-    return jax.tree.map(lambda each: each[0] if np.ndim(each) else each, tree)
 
 
 def nodes_named(tree: Any, *class_names: str) -> list[Any]:

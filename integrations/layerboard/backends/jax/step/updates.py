@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
-from layerboard.backends.jax.marks import Node
+from layerboard.backends.jax.step.evaluation import Node
 from layerboard.backends.jax.step.inventory import Inventory, id_of
-from layerboard.backends.jax.step.taps import UpdateLabel
+from layerboard.backends.jax.step.marks import UpdateLabel
 from layerboard.backends.jax.step.trace import Tensor, Trace
 from layerboard.backends.jax.step.trees import Path
 from layerboard.model.names import numbered

@@ -1,61 +1,26 @@
 """Getting values out from inside a traced function, through any `grad`, `jit`, `scan` or `vmap`.
 
-`mark` leaves a labelled identity in the jaxpr. An `Evaluation` runs that jaxpr, and has the marked
-values as results, with the graph of what was computed from what.
+An `Evaluation` runs a jaxpr, and has the marked values as results, with the graph of what was
+computed from what.
 """
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.extend.core
 from jax.sharding import PartitionSpec
 
 from layerboard.backends.jax import internals
+from layerboard.backends.jax.graph import is_literal, operation_of
 from layerboard.backends.jax.replay import has_side_effect
+from layerboard.backends.jax.step.marks import PRIMITIVE, Mark
 from layerboard.model.flow import TensorGraph
 from layerboard.model.layers import activation_named
 
-_JITS = ("jit", "pjit")
-_CALLS = frozenset({*_JITS, "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"})
+_CALLS = frozenset({"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"})
 _WRITES = frozenset({"WriteEffect", "AccumEffect"})
-
-
-class Mark(NamedTuple):
-    label: Any
-    # Whether each device of a `shard_map` has its own examples of it.
-    is_per_example: bool
-    # Whether the loss's gradient with respect to it is marked too.
-    with_gradient: bool
-    # "value", "tangent" or "gradient"; or "aside" for a value that the step makes no use of.
-    role: str = "value"
-
-
-def mark(value: Any, label: Hashable, per_example: bool = True, with_gradient: bool = False) -> Any:
-    return _PRIMITIVE.bind(value, mark=Mark(label, per_example, with_gradient))
-
-
-def mark_aside(value: Any, label: Hashable) -> None:
-    _PRIMITIVE.bind(jax.lax.stop_gradient(value), mark=Mark(label, True, False, "aside"))
-
-
-def _of_derivative(role: str) -> Callable[..., Any]:
-    def marked(value: Any, mark: Mark) -> Any:
-        return (
-            _PRIMITIVE.bind(value, mark=mark._replace(role=role)) if mark.with_gradient else value
-        )
-
-    return marked
-
-
-_PRIMITIVE = internals.identity_primitive(
-    "layerboard_mark",
-    _of_derivative("tangent"),
-    _of_derivative("gradient"),
-    lambda mark: mark.role == "aside",
-)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -120,7 +85,7 @@ class Evaluation:
         known.update(zip(jaxpr.constvars, map(Node, getattr(closed, "consts", ())), strict=True))
 
         def read(variable: Any) -> Node:
-            if isinstance(variable, jax.extend.core.Literal):
+            if is_literal(variable):
                 return Node(variable.val, operation="zero" if variable.val == 0 else "")
             return known[variable]
 
@@ -138,7 +103,7 @@ class Evaluation:
         if name in _CALLS:
             within = operation if activation_named(operation) else ""
             return self._run(params.get("jaxpr") or params["call_jaxpr"], given, backward, within)
-        if equation.primitive is _PRIMITIVE:
+        if equation.primitive is PRIMITIVE:
             return [self._add(Node(given[0].value, given, "", backward, params["mark"]))]
         marks = list(_marks_in(equation))
         if marks and name in ("scan", "shard_map"):
@@ -210,15 +175,12 @@ def _shard_map(params: Any, values: list[Any], body: Any) -> tuple[list[Any], di
 
 
 def _operation(equation: Any, given: Sequence[Node]) -> str:
-    name = equation.primitive.name
-    if name == "max" and any(each.is_zero for each in given):
-        name = "relu"
-    own = equation.params["name"] if name in _JITS else "sigmoid" if name == "logistic" else name
-    return internals.function_of_nn(equation) or str(own)
+    is_relu = equation.primitive.name == "max" and any(each.is_zero for each in given)
+    return internals.function_of_nn(equation) or ("relu" if is_relu else operation_of(equation))
 
 
 def _marks_in(equation: Any) -> Iterator[Mark]:
-    if equation.primitive is _PRIMITIVE:
+    if equation.primitive is PRIMITIVE:
         yield equation.params["mark"]
     for jaxpr in internals.jaxprs_in(equation):
         for each in jaxpr.eqns:
