@@ -18,9 +18,10 @@ class JaxContract(
     clipping = "before"
 
 
-class TestLinen(JaxContract):
+class TestLinen(JaxContract, scenarios.LossScalingWithMarkedSteps):
     def train(self, problem, steps, *, start=0, options=None):
-        step = jax.jit(training.linen_step, donate_argnums=0)
+        function = training.scaled_step if problem.overflowing_batches else training.linen_step
+        step = jax.jit(function, donate_argnums=0)
         state = training.linen_state(problem, start)
         return training.train(
             self, problem, steps, start, options, step, state, lambda step, *args: step(*args)

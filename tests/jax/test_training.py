@@ -18,7 +18,7 @@ from layerboard.jax import watch
 from tests.jax import training
 from tests.jax.training import compare, linen_state, linen_step
 from tests.support.checks import assert_logged
-from tests.support.problem import BATCH, LEARNING_RATE, Problem
+from tests.support.problem import BATCH, LEARNING_RATE, Problem, gradient_norm
 from tests.support.scenarios import scalars_of
 
 STEP = jax.jit(linen_step)
@@ -198,7 +198,8 @@ class TestOptimizers:
         tag = "hidden/weights/gradients"
         assert_logged(run, tag, 0, 2 * EXPECTED[0][tag])
 
-    def test_an_update_that_is_skipped_for_an_overflow_is_no_fault(self):
+    @pytest.mark.parametrize("replay", [True, False])
+    def test_an_update_that_is_skipped_for_an_overflow_is_no_fault(self, replay):
         tx = optax.apply_if_finite(optax.sgd(LEARNING_RATE), 3)
 
         @jax.jit
@@ -209,7 +210,7 @@ class TestOptimizers:
 
             return (state.apply_gradients(grads=jax.grad(loss_of)(state.params)),)
 
-        run = compare(step, lambda: linen_state(tx=tx), [(0.01,), (0.0,), (0.01,)])
+        run = compare(step, lambda: linen_state(tx=tx), [(0.01,), (0.0,), (0.01,)], replay=replay)
         assert [table.facts.skipped for table in run._tables] == [False, True, False, False]
 
     def test_a_dynamic_scale_is_in_neither_the_gradients_nor_the_loss(self):
@@ -224,6 +225,34 @@ class TestOptimizers:
         run = compare(step, linen_state, [(DynamicScale(), *BATCHES[0])])
         assert_logged(run, "hidden/weights/gradients", 0, EXPECTED[0]["hidden/weights/gradients"])
         assert "layerboard/loss" not in run.scalars
+
+    def test_an_nnx_optimizer_that_skips_an_update(self):
+        model = training.NnxNetwork()
+        tx = optax.apply_if_finite(optax.sgd(LEARNING_RATE), 3)
+        optimizer, (x, y) = nnx.Optimizer(model, tx, wrt=nnx.Param), BATCHES[0]
+        step = nnx.jit(lambda *args: training.nnx_step(*args) is None)
+        with watch(step, logdir="run", strict=True, replay=False) as watcher:
+            for factor in (1, np.inf, 1):
+                watcher(model, optimizer, x, factor * y)
+        skipped = [table.facts.skipped for table in layerboard.read("run")._tables]
+        assert skipped == [False, True, False, False]
+
+    @pytest.mark.parametrize("options", [{"replay": False}, {"kinds": ["weights", "updates"]}])
+    def test_a_dynamic_scale_tells_of_a_skipped_update_where_no_gradient_is_read(self, options):
+        problem = Problem(overflowing_batches=(1,))
+        step, batches = jax.jit(training.scaled_step), list(map(problem.batch, range(3)))
+        run = compare(step, lambda: linen_state(problem), batches, **options)
+        assert [table.facts.skipped for table in run._tables] == [False, True, False, False]
+
+    def test_a_dynamic_scale_is_not_in_the_outputs_gradients_nor_its_overflow_in_the_norm(self):
+        problem = Problem(overflowing_batches=(2,))
+        step = jax.jit(lambda *args: training.scaled_step(*args, returns_norm=True))
+        batches, expected = list(map(problem.batch, range(4))), problem.expected(4)
+        run = compare(step, lambda: linen_state(problem), batches, kinds="all", every=100)
+        slope = 2 * (expected[0]["output/activations"] - batches[0][1]) / batches[0][1].size
+        assert_logged(run, "output/activations/gradients", 0, slope, 1e-2)
+        norms = {at: gradient_norm(expected[at]) for at in (0, 1, 3)}
+        assert scalars_of(run, "layerboard/gradient_norm") == pytest.approx(norms, 1e-2)
 
     def test_the_further_kinds(self):
         tx = optax.sgd(LEARNING_RATE, momentum=0.5)

@@ -11,12 +11,21 @@ import optax
 from flax import linen as nn
 from flax import nnx
 from flax.training import train_state
+from flax.training.dynamic_scale import DynamicScale
 
 import layerboard
 from layerboard.jax import watch
 from tests.support.checks import assert_identical
 from tests.support.contract import Outcome
-from tests.support.problem import HIDDEN, INPUTS, LEARNING_RATE, OUTPUTS, TABLE_ROWS, Problem
+from tests.support.problem import (
+    HIDDEN,
+    INPUTS,
+    LEARNING_RATE,
+    LOSS_SCALE,
+    OUTPUTS,
+    TABLE_ROWS,
+    Problem,
+)
 
 
 def optimizer_for(problem):
@@ -71,6 +80,7 @@ class LinenNetwork(nn.Module):
 class State(train_state.TrainState):
     batch_stats: Any = None
     key: Any = None
+    scale: Any = None
 
 
 def linen_state(problem=Problem(), start=0, tx=None):  # noqa: B008
@@ -83,7 +93,8 @@ def linen_state(problem=Problem(), start=0, tx=None):  # noqa: B008
         tx = optax.partition({"frozen": optax.set_to_zero(), "trained": tx}, labels)
     apply, key = LinenNetwork(problem).apply, jax.random.key(0)
     state = State.create(apply_fn=apply, params=params, tx=tx, batch_stats=stats, key=key)
-    return state.replace(step=start)
+    scale = DynamicScale(scale=LOSS_SCALE) if problem.overflowing_batches else None
+    return state.replace(step=start, scale=scale)
 
 
 def linen_step(state, x, y):
@@ -98,6 +109,21 @@ def linen_step(state, x, y):
 
     (loss, stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
     return state.apply_gradients(grads=gradients, batch_stats=stats, key=key), loss
+
+
+def scaled_step(state, x, y, returns_norm=False):
+    """In float16, as in Flax's ImageNet example."""
+
+    def loss_of(params):
+        params, inputs = jax.tree.map(lambda each: each.astype(jnp.float16), (params, x))
+        return squared_error(state.apply_fn({"params": params}, inputs).astype(jnp.float32), y)
+
+    scale, is_finite, loss, gradients = state.scale.value_and_grad(loss_of)(state.params)
+    new = state.apply_gradients(grads=gradients, scale=scale)
+    both = (new.params, new.opt_state), (state.params, state.opt_state)
+    params, opt_state = jax.tree.map(functools.partial(jnp.where, is_finite), *both)
+    metrics = {"loss": loss, "grad_norm": optax.tree.norm(gradients)} if returns_norm else loss
+    return new.replace(params=params, opt_state=opt_state), metrics
 
 
 class NnxNetwork(nnx.Module):

@@ -31,10 +31,10 @@ class Loop:
     ) -> None:
         self._function, self._session, self._start = function, session, start
         self._guard = session.notices.guard("follow a training step")
-        self._sampler, self._replays = Sampler(session), replays
+        self._view = view_of(function)
+        self._sampler, self._replays = Sampler(session, self._view), replays
         self._replay: Replay | None = None
         self._vote = ReplayVote(session.notices, replays)
-        self._view = view_of(function)
         self._position = self.step = 0
         # Under `optax.MultiSteps`: the calls of this step so far, and those that the last one took.
         self._accumulates, self._calls, self._calls_per_step = False, 0, 0
@@ -82,7 +82,7 @@ class Loop:
                 # Another function may have taken the arrays, as a failed step may have.
                 weights = trees.tensors_of(self._model).weights.values()
                 if not any(map(trees.is_deleted, weights)):
-                    self._sampler.write_final_weights(self.step, self._view(self._model))
+                    self._sampler.write_final_weights(self.step, self._model)
                 elif not interrupted:
                     raise RuntimeError("they were donated to another function before `close`")
         self._model = self._result = None
@@ -141,7 +141,7 @@ class Loop:
             except Exception as error:
                 failure = error
         with self._guard:
-            self._sampler.before_call(self.step, self._view(model), captured)
+            self._sampler.before_call(self.step, model, arguments, captured)
         return captured and captured.loss, failure
 
     def _replayed(self, arguments: Arguments) -> Captured:
@@ -170,14 +170,11 @@ class Loop:
         self._calls += 1
         if self._accumulates and not self._has_updated(state, is_due):
             return
-        # What a micro-batch returns is not the norm of the step's gradient.
-        whole = result if self._calls == 1 else None
+        is_one_call = self._calls == 1  # the norm that a micro-batch returns is not the step's
         session.step, self.step, self._calls = step, step + 1, 0
         if is_due:
-            guards = trees.nodes_named(state, "ApplyIfFiniteState", "DynamicScale")
-            scalars = trees.scalars_of(whole, self._view)
-            self._sampler.end(self._view(self._model), scalars, skips_overflow=bool(guards))
-        if whole is not None and (norm := self._sampler.norm.of(whole)) is not None:
+            self._sampler.end(self._model, result, state, is_one_call)
+        if is_one_call and (norm := self._sampler.norm.of(result)) is not None:
             session.gradient_norm(step, norm)
         if (loss := self._losses.take()) is not None:
             session.loss(step, loss)

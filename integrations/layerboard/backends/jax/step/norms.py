@@ -68,6 +68,7 @@ class ReturnedNorm:
         self._keys: Keys | None = None
         # Of each candidate, the most by which it has differed from a sample's norm.
         self._errors: dict[Keys, float] = {}
+        self._skips_overflow = False
 
     def of(self, result: Any) -> Scalar | None:
         """This does not wait for the device."""
@@ -78,8 +79,8 @@ class ReturnedNorm:
         if norm is None:
             return None
         if trees.is_ready(norm):
-            return trees.number_of(norm)
-        return Pending(partial(trees.is_ready, norm), partial(trees.number_of, norm))
+            return self._fetch(norm)
+        return Pending(partial(trees.is_ready, norm), partial(self._fetch, norm))
 
     def add_to(
         self,
@@ -92,7 +93,7 @@ class ReturnedNorm:
 
         `scalars` are what the step has returned, and `candidates` are None without a replay.
         """
-        is_clipped = sample.facts.clipping == "after"
+        is_clipped, self._skips_overflow = sample.facts.clipping == "after", sample.skips_overflow
         scalars = {x: y for x, y in scalars.items() if candidates is None or x in candidates}
         if scalars and gradients:
             sample.collect()
@@ -105,6 +106,11 @@ class ReturnedNorm:
             own = host.measure(np.array([trees.number_of(scalars[keys])]))
             part = NormPart([own], before_clipping=candidates is not None)
         sample.add_to_norm(part)
+
+    def _fetch(self, norm: Any) -> float | None:
+        """As in the samples, an update that is skipped has none."""
+        number = trees.number_of(norm)
+        return number if math.isfinite(number) or not self._skips_overflow else None
 
     def _find_by_value(self, scalars: Mapping[Keys, Any], norm: float, is_clipped: bool) -> None:
         if not 0 < norm < math.inf:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from layerboard.backends.jax.meter import Meter, sliceable
-from layerboard.backends.jax.step import trees
+from layerboard.backends.jax.step import overflows, trees
 from layerboard.backends.jax.step.capture import Captured
 from layerboard.backends.jax.step.inventory import Inventory
 from layerboard.backends.jax.step.norms import ReturnedNorm
@@ -22,8 +22,8 @@ _Logged = dict[trees.Path, ParameterId]
 
 
 class Sampler:
-    def __init__(self, session: Session) -> None:
-        self._session, self._meter = session, Meter()
+    def __init__(self, session: Session, view: trees.View) -> None:
+        self._session, self._view, self._meter = session, view, Meter()
         self._inventory = Inventory(session.selection)
         self._described: object = None
         self._sample: SampleBuilder | None = None
@@ -48,12 +48,14 @@ class Sampler:
     def is_open(self) -> bool:
         return self._sample is not None
 
-    def before_call(self, step: int, model: Any, captured: Captured | None) -> None:
+    def before_call(
+        self, step: int, model: Any, arguments: trees.Arguments, captured: Captured | None
+    ) -> None:
         """Call for each micro-batch, before the step may donate the model's arrays."""
         self._gradients, self._norm_keys = [], None
         if captured:
             self._inventory, self._norm_keys = captured.shown.inventory, captured.shown.norm_keys
-        weights, buffers = trees.tensors_of(model)
+        weights, buffers = trees.tensors_of(self._view(model))
         logged = self._inventory.logged(weights)
         if (sample := self._sample) is None:
             sample = self._sample = self._open(step, weights)
@@ -63,18 +65,20 @@ class Sampler:
                 _add_batch(sample, captured)
                 self._add_optimizers(sample, captured, logged)
                 _add_modes(sample, self._inventory.modes)
+        overflows.before_call(sample, arguments)
         if captured:
             _add_tensors(sample, captured.tensors)
             self._add_gradients(sample, captured, logged)
 
-    def end(self, model: Any, scalars: dict[trees.Keys, Any], skips_overflow: bool) -> None:
-        """`scalars` are those that the step has returned, unless they are only a micro-batch's."""
+    def end(self, model: Any, result: Any, state: Any, is_one_call: bool) -> None:
+        """`state` has the optimizer's. The `result` is a micro-batch's, unless it `is_one_call`."""
         if sample := self.drop():
-            weights = trees.tensors_of(model).weights
+            weights = trees.tensors_of(self._view(model)).weights
             logged = self._inventory.logged(weights)
             sample.after_update((key, weights[path]) for path, key in logged.items())
+            overflows.after_call(sample, result, state)
+            scalars = trees.scalars_of(result, self._view) if is_one_call else {}
             self.norm.add_to(sample, self._gradients, scalars, self._norm_keys)
-            sample.skips_overflow = skips_overflow
             sample.commit()
 
     def drop(self) -> SampleBuilder | None:
@@ -82,7 +86,7 @@ class Sampler:
         return sample
 
     def write_final_weights(self, step: int, model: Any) -> None:
-        self._open(step, trees.tensors_of(model).weights, final=True).commit()
+        self._open(step, trees.tensors_of(self._view(model)).weights, final=True).commit()
 
     def _open(
         self, step: int, weights: dict[trees.Path, Any], final: bool = False
