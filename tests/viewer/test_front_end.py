@@ -27,6 +27,21 @@ def test_a_long_flat_list_folds_into_stretches(tab):
     assert len(labels) == 39 + 25
 
 
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("seed=3", ["seed=3", "data/seed=3", "lr=0.1_seed=3"]),
+        ("data_seed=3", ["data_seed=3", "lr=0.1_data_seed=3"]),
+        ("*seed=30", ["seed=30", "reseed=30"]),
+    ],
+)
+def test_a_filter_by_a_setting_matches_its_whole_name(tab, text, kept):
+    texts = ["seed=3", "data/seed=3", "data_seed=3", "seed=30", "reseed=3", "reseed=30"]
+    texts += ["lr=0.1_seed=3", "lr=0.1_data_seed=3"]
+    function = "(m, text, texts) => texts.filter((each) => m.matcher(text)(each))"
+    assert tab.evaluate("matching", function, text, texts) == kept
+
+
 def test_merging_keeps_the_order_of_both_models(tab):
     merged = tab.evaluate("folding", "(m, ...lists) => m.merged(lists)", list("acd"), list("zabde"))
     assert "".join(merged) == "zabcde"

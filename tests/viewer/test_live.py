@@ -80,6 +80,25 @@ def held(browser, server, address=""):
     return tab.enter_frame()
 
 
+@pytest.mark.one_browser
+def test_the_training_panel_grows_between_samples(browser, tmp_path):
+    training = Training(shallow(), tmp_path / "logs" / "live", every=100).until(4)
+    with layerboard_show() as server:
+        tab, chart = held(browser, server), "[data-key=loss] .scalars"
+        tab.settle().click(".tabs button", "Training")
+        assert len(tab.traces(chart)[0]["y"]) == 5
+        asked = []
+        tab.page.on("request", lambda request: asked.append(urlsplit(request.url).path))
+        training.until(9)
+        grown = "(where) => (tick(), document.querySelector(where).data[0].y.length === 10)"
+        tab.frame.wait_for_function(grown, arg=chart, polling=200)
+        # The map and the layers, which cost far more, are as they were.
+        assert {each.rpartition("/")[2] for each in asked} == {"catalogue", "overview", "training"}
+        tab.check_console()
+        tab.close()
+    training.watcher.close()
+
+
 def test_a_sweep_is_followed_through_a_warning_a_deletion_and_a_restart(browser, logs, tmp_path):
     for name in ("healthy", "doomed"):
         shutil.copytree(logs / "healthy", tmp_path / "logs" / name)

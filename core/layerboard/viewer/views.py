@@ -68,6 +68,8 @@ class Views:
         return {
             # Changes whenever the answers about a measure or a layer do.
             "version": f"{len(self.samples)} {latest} {sorted({f.step for f in findings})}",
+            # The training's also changes between samples, as its curves grow.
+            "curves_version": [len(each.steps) for each in (self.loss, *self.curves) if each],
             "has_statistics": bool(self.samples),
             "samples": sum(not table.facts.final for table in self.samples),
             "unjudged": unjudged,

@@ -28,8 +28,9 @@ export class Answers {
 
   /** A `measure`, a `layer` or the `training` of a run, as of its overview. */
   async about(route, run, ...name) {
-    const { version } = await this.overview(run);
-    return this.#get([route, run, ...name], version);
+    const { version, curves_version: curves } = await this.overview(run);
+    const current = route === "training" ? `${version} ${curves}` : version;
+    return this.#get([route, run, ...name], current);
   }
 
   /** A report leaves out a layer's curves, since they are rows of the maps of these `measures`. */

@@ -18,6 +18,9 @@ function expressionOf(word) {
   const literal = (text) => text.replace(/[^\w]/g, "\\$&");
   // `17` matches `blocks.17.0`, but `dropout=0` must not match `dropout=0.1`, nor `lr=1` `lr=1e-05`.
   const end = word.includes("=") ? "(?!\\.?\\d|e[-+]\\d)" : "(?!\\d)";
-  const [before, after] = [/^\d/.test(word) ? "(?<!\\d)" : "", /\d$/.test(word) ? end : ""];
+  // `seed=3` matches `data/seed=3` and a run called `lr=1_seed=3`, but not `data_seed=3`.
+  const wholeName = "(?:(?<!\\w)|(?<==[^=_]*_))";
+  const before = /^\w.*=/.test(word) ? wholeName : /^\d/.test(word) ? "(?<!\\d)" : "";
+  const after = /\d$/.test(word) ? end : "";
   return new RegExp(before + word.split(/\*+/).map(literal).join(".*") + after, "i");
 }
