@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import layerboard
 from layerboard.jax import watch
-from tests.jax.training import compare, forward, linen_state, parameters, squared_error
+from tests.jax.training import compare, forward, linen_state, nnx_pair, parameters, squared_error
 from tests.support.problem import BATCH, LEARNING_RATE, Problem, gradient_norm
 from tests.support.scenarios import scalars_of
 
@@ -90,6 +91,23 @@ def test_without_a_replay_no_unnamed_number_is_taken_nor_is_a_norm_the_loss():
     assert "layerboard/loss" not in run.scalars
 
 
+def test_an_nnx_step_whose_optimizer_clips():
+    @nnx.jit
+    def step(model, optimizer, x, y):
+        loss, gradients = nnx.value_and_grad(lambda model: squared_error(model(x), y))(model)
+        optimizer.update(model, gradients)
+        leaves = jax.tree.leaves(gradients)
+        return jnp.linalg.norm(jnp.stack([jnp.linalg.norm(each) for each in leaves])), loss
+
+    def call(step, pair, batch):
+        step(*pair, *batch)
+        return pair
+
+    problem = Problem(clip_norm=0.1)
+    norms = followed(step, lambda: nnx_pair(problem), call=call)
+    assert norms == pytest.approx(true_norms(problem), 1e-4)
+
+
 def test_under_pmap_it_is_that_of_the_mean_gradient():
     def metrics(own, _, params):
         return norm_of(own), norm_of(jax.lax.pmean(own, "devices"))
@@ -115,10 +133,11 @@ def test_that_of_a_micro_batch_is_not_the_steps(calls, replay):
     assert norms == pytest.approx({at: true_norms()[at] for at in steps}, 1e-4)
 
 
-def test_a_step_may_return_it_only_now_and_then():
+@pytest.mark.parametrize("otherwise", [{}, None])
+def test_a_step_may_return_it_only_now_and_then(otherwise):
     @functools.partial(jax.jit, static_argnums=3)
     def step(state, x, y, is_asked):
-        return step_with(as_in_maxtext if is_asked else lambda *_: {})(state, x, y)
+        return step_with(as_in_maxtext if is_asked else lambda *_: otherwise)(state, x, y)
 
     norms = followed(step, batches=[(*batch, at % 2 == 0) for at, batch in enumerate(BATCHES)])
     assert norms == pytest.approx({at: true_norms()[at] for at in (0, 2, 3, 4)}, 1e-4)

@@ -74,7 +74,7 @@ class ReturnedNorm:
         """This does not wait for the device."""
         try:
             norm = None if self._keys is None else trees.part_at(result, self._keys)
-        except LookupError:  # a static argument may ask for it in some steps only
+        except (LookupError, TypeError):  # a static argument may ask for it in some steps only
             return None
         if norm is None:
             return None

@@ -9,8 +9,8 @@ from layerboard.session.sample import SampleBuilder
 
 
 def before_call(sample: SampleBuilder, arguments: trees.Arguments) -> None:
-    sample.facts.loss_scale = _loss_scale_in(arguments)
-    sample.skips_overflow = bool(trees.nodes_named(arguments, "DynamicScale", "ApplyIfFiniteState"))
+    if found := trees.nodes_named(arguments, "DynamicScale", "ApplyIfFiniteState"):
+        sample.skips_overflow, sample.facts.loss_scale = True, _loss_scale_in(found)
 
 
 def after_call(sample: SampleBuilder, result: Any, state: Any) -> None:
