@@ -36,10 +36,26 @@ def as_scalars(values: Mapping[str, Any]) -> dict[str, Scalar]:
     for name, value in values.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"a metric needs a name, such as 'loss', not {name!r}")
-        quickly = getattr(_backend_of(value.__class__), "to_scalar", None)
-        scalar = quickly(value) if quickly else None
-        scalars[name] = as_number(value, name) if scalar is None else scalar
+        scalars[name] = as_scalar(value, name)
     return scalars
+
+
+def as_scalar(value: Any, name: str) -> Scalar:
+    quickly = getattr(_backend_of(value.__class__), "to_scalar", None)
+    scalar: Scalar | None = quickly(value) if quickly else None
+    return as_number(value, name) if scalar is None else scalar
+
+
+def combined(function: Callable[..., float | None], *scalars: Scalar) -> Scalar | None:
+    """What `function` makes of these numbers, once they have all arrived."""
+    if not (pending := [each for each in scalars if isinstance(each, Pending)]):
+        return function(*scalars)
+
+    def fetch() -> float | None:
+        numbers = [each.fetch() if isinstance(each, Pending) else each for each in scalars]
+        return None if None in numbers else function(*numbers)
+
+    return Pending(lambda: all(each.is_ready() for each in pending), fetch)
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

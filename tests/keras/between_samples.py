@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import layerboard
+from layerboard.session.budget import Budget
 from layerboard.session.schedule import OPENING
-from tests.keras.harness import board, fit, normal, state_of
+from tests.keras.harness import board, fit, normal, state_of, tensorflow_as_device
 from tests.support.checks import assert_identical
 
 
@@ -62,6 +63,49 @@ class BetweenSamples:
         expected = np.where(steps < 10, steps / 10, (1 + np.cos(np.pi * (steps - 10) / 30)) / 2)
         assert [rates()[n] for n in steps] == pytest.approx(expected / 100, rel=1e-3)
 
+    def norms(self, steps, clip=None, **options):
+        """The steps that have a norm, each of which is checked."""
+        x, expected = normal(16, 4), []
+
+        class Expect(self.keras.callbacks.Callback):
+            def on_train_batch_begin(self, batch, logs=None):
+                getattr(self.model, "jax_state_sync", lambda: None)()
+                weight, bias = self.model.get_weights()
+                slopes = 2 * (x @ weight + bias - x[:, :1]) / len(x)
+                expected.append(np.hypot(np.linalg.norm(x.T @ slopes), slopes.sum()))
+
+        def train(*callbacks):
+            keras, data = self.keras, np.tile(x, (steps, 1))
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, name="output")])
+            model.compile(keras.optimizers.SGD(0.01, global_clipnorm=clip), "mse", run_eagerly=True)
+            return state_of(model, fit(model, data, data[:, :1], callbacks, batch_size=16))
+
+        assert_identical(train(Expect()), train(board(**options)))
+        chart = layerboard.read("run").scalars["layerboard/gradient_norm"]
+        assert chart.values == pytest.approx([expected[each] for each in chart.steps], rel=1e-4)
+        return chart.steps.tolist()
+
+    def test_the_norm_that_an_eager_optimizer_clips_by(self):
+        assert self.norms(8, clip=0.01, every=100) == list(range(8))
+
+    @pytest.mark.parametrize("fits", [True, False])
+    def test_without_clipping_it_is_computed_if_that_fits_the_budget(self, fits, monkeypatch):
+        monkeypatch.setattr(Budget, "allows_every_step", lambda *_: fits)
+        end = 104 if fits and self.keras.backend.backend() != "jax" else 101
+        assert self.norms(104, every=None, budget=None) == [*OPENING, *range(100, end)]
+
+    def test_a_norm_among_the_steps_results_is_followed_whatever_the_update_freq(self):
+        class Returning(self.keras.Sequential):
+            def compute_metrics(self, x, y, *args, **kwargs):
+                return {**super().compute_metrics(x, y, *args, **kwargs), "grad_norm": y[0, 0] ** 2}
+
+        model = Returning([self.keras.Input((4,)), self.keras.layers.Dense(1, name="output")])
+        model.compile("sgd", "mse")
+        y = np.repeat(np.arange(6, dtype="float32"), 16)[:, None]
+        fit(model, normal(96, 4), y, [board(every=100, update_freq="epoch")], batch_size=16)
+        assert layerboard.read("run").scalars["grad_norm"].values.tolist() == [0, 1, 4, 9, 16, 25]
+
     def test_a_spike_in_the_loss(self):
         scale = np.where(np.arange(90) == 70, 5, 1).astype("float32")
         watching = self.watching()
@@ -78,3 +122,23 @@ class BetweenSamples:
         model.compile("sgd", "mse")
         self.train(model, 10, watching)
         assert sampled() == [*OPENING, 70, 71, 72, 74, 78]
+
+
+class OnTensorFlow(BetweenSamples):
+    def test_only_a_sample_reads_a_device_on_the_training_thread(self, monkeypatch):
+        class Forget(self.keras.callbacks.Callback):
+            def on_train_batch_begin(self, batch, logs=None):
+                if batch == 1:
+                    assert reads
+                    reads.clear()
+                waits[:] = reads
+
+        def scalars(name, *callbacks):
+            self.train(self.model(metrics=["mae"]), 20, board(logdir=name, every=100), *callbacks)
+            logged = layerboard.read(name).scalars
+            return [logged[x].values.tolist() for x in ("loss", "mae", "layerboard/learning_rate")]
+
+        on_host, waits = scalars("host"), ["no step"]
+        with tensorflow_as_device(monkeypatch) as reads:
+            assert scalars("device", Forget()) == on_host
+        assert (waits, len(on_host[0])) == ([], 20)

@@ -1,10 +1,12 @@
 """Training watched and unwatched, in either Keras."""
 
+import contextlib
 import functools
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 
@@ -142,3 +144,28 @@ class Comparison:
         assert_logged(self.run, tag, step, before)
         assert_logged(self.run, f"{tag}/updates", step, after - before, tolerance)
         assert_logged(self.run, f"{tag}/gradients", step, (before - after) / rate, tolerance)
+
+
+@contextlib.contextmanager
+def tensorflow_as_device(monkeypatch):
+    """Take a GPU's path for single numbers. Gives the floats read outside our reading thread."""
+    import tensorflow as tf
+
+    eager, reads = type(tf.constant(0.0)), []
+
+    def noting(original):
+        def read(tensor, *args, **kwargs):
+            is_ours = threading.current_thread().name.startswith("layerboard-reader")
+            caller = sys._getframe(1).f_globals["__name__"]
+            # What the gate keeps on the host is in float64.
+            if caller.startswith("layerboard") and tensor.dtype != tf.float64 and not is_ours:
+                reads.append(caller)
+            return original(tensor, *args, **kwargs)
+
+        return read
+
+    with monkeypatch.context() as patch:
+        patch.setattr("layerboard.backends.tensorflow.scalars._stands_for_device", True)
+        for name in ("numpy", "__float__", "__int__", "__bool__", "__array__"):
+            patch.setattr(eager, name, noting(getattr(eager, name)))
+        yield reads

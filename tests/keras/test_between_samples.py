@@ -1,7 +1,9 @@
 import keras
 
-from tests.keras.between_samples import BetweenSamples
+from tests.keras.between_samples import BetweenSamples, OnTensorFlow
 
 
-class TestBetweenSamples(BetweenSamples):
+class TestBetweenSamples(
+    OnTensorFlow if keras.backend.backend() == "tensorflow" else BetweenSamples
+):
     keras = keras

@@ -1,7 +1,7 @@
 import tf_keras
 
-from tests.keras.between_samples import BetweenSamples
+from tests.keras.between_samples import OnTensorFlow
 
 
-class TestBetweenSamples(BetweenSamples):
+class TestBetweenSamples(OnTensorFlow):
     keras = tf_keras

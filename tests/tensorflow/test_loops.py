@@ -287,11 +287,11 @@ class TestLoops:
     def test_a_graph_calls_python_on_few_steps(self, monkeypatch):
         model, optimizer = build(keras)
         with watch(model, optimizer, logdir="run", strict=True, every=1000) as watcher:
-            step, bunches = tf.function(step_of(model, optimizer)), []
+            step, calls = tf.function(step_of(model, optimizer)), []
             step(*BATCHES[0])
-            monkeypatch.setattr(watcher._follower.bunches, "_follow_losses", bunches.append)
+            monkeypatch.setattr(watcher._follower._graphs, "_on_hand_over", lambda: calls.append(1))
             feed(step, BATCHES[:1] * 200)
-        assert sum(len(each) == 1 for each in bunches) == 3
+        assert len(calls) == 3
         assert len(layerboard.read("run").scalars["layerboard/loss"].steps) == 201
 
     def test_on_finding_runs_on_the_users_thread_in_a_loop_that_logs_nothing(self):

@@ -11,8 +11,7 @@ from layerboard.backends.jax.step.losses import Losses
 from layerboard.backends.jax.step.replay import Replay, needs_replay, view_of
 from layerboard.backends.jax.step.sampler import Sampler
 from layerboard.backends.jax.step.trees import Arguments
-from layerboard.notices import REPLAY_HINT
-from layerboard.session.replay_vote import ReplayVote
+from layerboard.session.replays import ReplayPolicy
 from layerboard.session.session import RunIdentity, Session
 
 _EXPECTED = (
@@ -32,9 +31,9 @@ class Loop:
         self._function, self._session, self._start = function, session, start
         self._guard = session.notices.guard("follow a training step")
         self._view = view_of(function)
-        self._sampler, self._replays = Sampler(session, self._view), replays
+        self._sampler = Sampler(session, self._view)
+        self._replays = ReplayPolicy(session.notices, replays)
         self._replay: Replay | None = None
-        self._vote = ReplayVote(session.notices, replays)
         self._position = self.step = 0
         # Under `optax.MultiSteps`: the calls of this step so far, and those that the last one took.
         self._accumulates, self._calls, self._calls_per_step = False, 0, 0
@@ -55,16 +54,15 @@ class Loop:
         elif model is not self._model and not self._goes_on_with(model, arguments):
             return self._function(*args, **kwargs)
         is_due = self._sampler.is_open or (not self._calls and self._session.is_due(self.step))
-        replayed_loss, failure = self._sample(model, arguments) if is_due else (None, None)
+        replayed_loss = self._sample(model, arguments) if is_due else None
         self._losses.before_call(arguments)
         try:
             result = self._function(*args, **kwargs)
-            if failure:  # only now, as it is no fault of the replay's if the step fails too
-                self._replays = False
-                self._session.notices.fail("replay a step", failure, REPLAY_HINT)
+            self._replays.report(step_failed=False)
             if self._shapes is not None:
                 self._look_into(model, result)
         except BaseException:
+            self._replays.report(step_failed=True)
             self._sampler.drop()
             raise
         step = self.step
@@ -131,18 +129,16 @@ class Loop:
                 self._begin(arguments)
         return True
 
-    def _sample(self, model: Any, arguments: Arguments) -> tuple[Any, Exception | None]:
-        """Returns the replay's loss or its failure, and nothing that takes the step's memory."""
-        captured, failure = None, None
+    def _sample(self, model: Any, arguments: Arguments) -> Any:
+        """Returns the replay's loss, and nothing that takes the step's memory."""
+        captured = None
         is_needed = self._shown is None or needs_replay(self._session.options.kinds)
-        if is_needed and self._vote.passes(self._session.ranks, self._replays):
-            try:
+        if is_needed and self._replays.agree(self._session.ranks):
+            with self._replays.attempt():
                 captured = self._replayed(arguments)
-            except Exception as error:
-                failure = error
         with self._guard:
             self._sampler.before_call(self.step, model, arguments, captured)
-        return captured and captured.loss, failure
+        return captured and captured.loss
 
     def _replayed(self, arguments: Arguments) -> Captured:
         self._replay = self._replay or Replay(self._function, self._position, self._session)

@@ -13,6 +13,7 @@ import numpy as np
 from layerboard.keras.error_hooks import error_hooks
 from layerboard.keras.interception import Function, Interception, train_function_of
 from layerboard.keras.losses import Losses
+from layerboard.keras.norms import StepNorms
 from layerboard.keras.replays import Replays
 from layerboard.keras.speed import Speed
 from layerboard.keras.stock import StockOptions
@@ -65,6 +66,7 @@ class Fit:
         self._speed = Speed(session) if stock.write_steps_per_second else None
         self._summaries = summaries
         self._rates = Rates(watched, self._engine)
+        self._norms = StepNorms(watched, self._engine, session)
         self._sampler = Sampler(watched, self._engine, session)
         self._replays = Replays(self._engine, self._counter, self._sampler, session)
         self._step_guard = self._notices.guard("follow a training step")
@@ -216,6 +218,9 @@ class Fit:
                 if execution.capture:
                     with self._step_guard:
                         stack.enter_context(execution.capture.tapping())
+                if execution.size == 1 and self._norms.are_wanted(bool(execution.due)):
+                    with self._step_guard:
+                        stack.enter_context(self._norms.following(bool(execution.due)))
                 result = function(*execution.arguments)
         except BaseException:
             self._note_failure(execution)
@@ -241,7 +246,7 @@ class Fit:
         upcoming, is_due = self._counter.upcoming(execution.size), self._session.is_due
         execution.due = [step for step in upcoming if is_due(step) or step == self._sampler.step]
         if execution.due and (execution.size > 1 or not engine.eager):
-            self._replays.agree()
+            self._replays.agree(engine.ranks)
         if execution.due and not engine.may_communicate():
             return False
         if execution.size > 1:
@@ -315,6 +320,8 @@ class Fit:
             sampler.add(execution.captured)
         if has_updated and execution.size == 1 and (ended := sampler.end()):
             sampler.commit(ended)
+        if has_updated:
+            self._norms.log(counter.step - 1)
         self._summaries.copy()
         if self._speed:
             self._speed.after_execution(counter.step, bool(execution.due))

@@ -14,15 +14,16 @@ import numpy as np
 
 from layerboard.backends.jax.graph import JaxprGraph
 from layerboard.backends.jax.internals import trace_of
-from layerboard.backends.jax.meter import Meter
+from layerboard.backends.jax.meter import Meter, sliceable
 from layerboard.backends.jax.ranks import JaxRanks
 from layerboard.backends.jax.replay import without_side_effects
 from layerboard.keras_common.capture import Capture, Captured
-from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
+from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals, when_read
 from layerboard.keras_common.internals import synced
 from layerboard.keras_common.taps import replaced
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
+from layerboard.tensors import Scalar
 
 # The next step consumes the state's buffers, so what is read later has to be a copy.
 _copied = jax.jit(lambda *scalars: jax.numpy.stack(scalars))
@@ -109,8 +110,7 @@ class JaxEngine(Engine):
             return value if isinstance(value, np.ndarray) else None
         if not (value.is_fully_addressable and isinstance(value.dtype, np.dtype)):  # or a key
             return None
-        is_on_host = all(each.platform == "cpu" for each in value.devices())
-        return np.asarray(value) if is_on_host else value
+        return sliceable(value)
 
     def totals_reader(self, variables: Sequence[Any]) -> Callable[[], Totals]:
         copied: list[Any] = [None] * len(variables)
@@ -136,6 +136,13 @@ class JaxEngine(Engine):
     @staticmethod
     def number(value: Any) -> float:
         return float(np.asarray(getattr(value, "value", value)))
+
+    def scalar(self, value: Any) -> Scalar:
+        # A step's results are not donated, so they need no copy.
+        return when_read(value, partial(self.number, value))
+
+    def has_value(self, tensor: Any) -> bool:
+        return not isinstance(tensor, jax.core.Tracer)
 
     def reading(self, optimizer: Any) -> AbstractContextManager[object]:
         scalars = [(each, self.value(each)) for each in optimizer.variables if not each.shape]

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from layerboard.keras_common.engine import Engine, Totals, when_read
 from layerboard.keras_common.watched import WatchedModel
+from layerboard.model.losses import is_gradient_norm
 from layerboard.session.session import Session
+from layerboard.tensors import Pending, Scalar
 
 
 class _Part(NamedTuple):
@@ -48,21 +50,29 @@ class Losses:
 
     def log(self, step: int) -> None:
         """Log the executions since the last call as `step`. They may still be running."""
-        parts, self._parts, number = self._parts, [], self._engine.number
+        parts, self._parts = self._parts, []
         if is_due := bool(self._every) and step >= self._next_due:
             self._next_due = step + self._every - step % self._every
         values = {
-            name: when_read(
-                parts[-1].after if positions else parts[-1].logs[name],
-                partial(_loss, name, positions, parts, name in self._renamed, number),
-            )
+            name: self._value(name, positions, parts)
             for name, positions in (self._positions or {}).items()
             if name not in self._others or (is_due and all(name in each.logs for each in parts))
         }
         self._session.log(step, values, once=True)
 
+    def _value(self, name: str, positions: Sequence[int], parts: Sequence[_Part]) -> Pending:
+        engine, is_renamed = self._engine, name in self._renamed
+        if positions and not is_renamed:  # what the step returns is then hardly ever needed
+            shown = [partial(engine.number, each.logs[name]) for each in parts]
+            return when_read(parts[-1].after, partial(_loss, positions, parts, shown, False))
+        pending = [_as_pending(engine.scalar(each.logs[name])) for each in parts]
+        fetch = partial(_loss, positions, parts, [each.fetch for each in pending], is_renamed)
+        totals = when_read(parts[-1].after if positions else tuple, fetch)
+        return Pending(lambda: totals.is_ready() and pending[-1].is_ready(), fetch)
+
     def _find(self, logs: Mapping[str, Any]) -> None:
         names = ["loss"] if "loss" in logs else [each for each in logs if "loss" in each.lower()]
+        names += [each for each in logs if is_gradient_norm(each)]
         others = [each for each in logs if self._every and each not in names]
         self._positions = {name: [] for name in names + others if _is_number(logs[name])}
         self._others = self._positions.keys() & others
@@ -95,27 +105,30 @@ class Losses:
         return [engine.number(engine.value(each)) for each in (mean.total, mean.count)]
 
 
+def _as_pending(scalar: Scalar) -> Pending:
+    return scalar if isinstance(scalar, Pending) else Pending(lambda: True, lambda: scalar)
+
+
 def _loss(
-    name: str,
     positions: Sequence[int],
     parts: Sequence[_Part],
+    shown: Sequence[Callable[[], Any]],
     is_renamed: bool,
-    number: Callable[[Any], float],
 ) -> float | None:
-    """The mean loss of these executions. It is no method, so a queued loss holds no model."""
+    """The mean loss of these executions, each of which has `shown` a number in its logs."""
     # A total that is NaN or infinite stays so all epoch, and says nothing of later steps.
     if not all(math.isfinite(parts[0].before()[at]) for at in positions):
         return None
     total = count = 0.0
-    for before, after, logs in parts:
+    for (before, after, _), number in zip(parts, shown, strict=True):
         starts, ends = before(), after()
         if is_renamed:  # two means that started out equal may differ by now
-            positions = [at for at in positions if _is_mean(number(logs[name]), *ends[at : at + 2])]
+            positions = [at for at in positions if _is_mean(number(), *ends[at : at + 2])]
         if weight := sum(ends[at + 1] - starts[at + 1] for at in positions):
             total += sum(ends[at] - starts[at] for at in positions)
             count += weight
         else:  # the step returns its loss as it is
-            total += number(logs[name])
+            total += number()
             count += 1
     return total / count
 

@@ -1,7 +1,5 @@
 """Capturing a step that cannot be tapped, by running its batch beforehand and undoing that."""
 
-import contextlib
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,41 +7,26 @@ from layerboard.keras_common.capture import Captured
 from layerboard.keras_common.engine import Arguments, Engine, Replay
 from layerboard.keras_common.sampler import Sampler
 from layerboard.keras_common.step_counter import StepCounter
-from layerboard.notices import REPLAY_HINT
-from layerboard.session.replay_vote import ReplayVote
+from layerboard.session.replays import ReplayPolicy
 from layerboard.session.sample import SampleBuilder
 from layerboard.session.session import Session
 
 
-class Replays:
+class Replays(ReplayPolicy):
     def __init__(
         self, engine: Engine, counter: StepCounter, sampler: Sampler, session: Session
     ) -> None:
         self._engine, self._counter, self._sampler = engine, counter, sampler
-        self._notices = session.notices
         self._asked = session.options.replay
-        # Off for good after a failure.
-        self.enabled, self._vote = self._asked, ReplayVote(session.notices, self._asked)
-        self._error: Exception | None = None
-
-    def agree(self) -> None:
-        """Call on every process before a sampled step, as a replay's collectives need them all."""
-        self.enabled = self._vote.passes(self._engine.ranks, self.enabled)
-
-    def report(self, step_failed: bool) -> None:
-        """Call after the real step. If that has failed too, the replay was not at fault."""
-        if (error := self._error) is not None:
-            self._error, self.enabled = None, step_failed
-            if not step_failed:
-                self._notices.fail("replay a step", error, REPLAY_HINT)
+        super().__init__(session.notices, self._asked)
 
     def build(self, batch: Any, arguments: Arguments) -> None:
-        with self._attempt():
+        with self.attempt():
             self._engine.build(batch, arguments)
 
     def sample_batch(self, batch: Any) -> Captured | None:
         """The readings of a batch that is about to be trained on, and what was seen around it."""
-        with self._attempt():
+        with self.attempt():
             with self._engine.replaying(runs_optimizer=False) as replay:
                 captured = replay(batch)
             return self._sampler.measured(captured, replayed=True)
@@ -54,7 +37,7 @@ class Replays:
         counter, sampler = self._counter, self._sampler
         if self.enabled:
             with (
-                self._attempt(),
+                self.attempt(),
                 counter.provisionally(),
                 self._engine.replaying(runs_optimizer=True) as replay,
             ):
@@ -86,13 +69,3 @@ class Replays:
             del captured  # or two batches' tensors would be held at once
             if counter.step > step and (sample := sampler.end(replayed=True)):
                 yield sample
-
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self._notices.strict:
-                raise
-            self.enabled, self._error = False, error
-            traceback.clear_frames(error.__traceback__)  # the real step needs the memory

@@ -24,10 +24,9 @@ class TensorFlowEngine(TensorFlowBase):
 
     def __init__(self, watched: WatchedModel) -> None:
         super().__init__(watched, watched.model.distribute_strategy)
-        self._replicas = self._strategy.num_replicas_in_sync
         self._compiled = not (self._model.run_eagerly or tf.config.functions_run_eagerly())
         # Each replica has a thread of its own, which only a replay can tap.
-        self.eager = not self._compiled and self._replicas == 1
+        self.eager = not self._compiled and self.replicas == 1
         self._replay_steps: dict[tuple[bool, bool], Any] = {}
         # For each trace of a replay step: the function to run, and what undoes it.
         self._prepared: dict[Any, tuple[Any, Saver]] = {}
@@ -102,7 +101,7 @@ class TensorFlowEngine(TensorFlowBase):
                 replay_step = tf.function(
                     replay_step,
                     autograph=self._watched.is_keras_2,
-                    jit_compile=bool(self._model.jit_compile) and self._replicas == 1,
+                    jit_compile=bool(self._model.jit_compile) and self.replicas == 1,
                     reduce_retracing=True,
                 )
             self._replay_steps[key] = replay_step

@@ -2,17 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
+from layerboard.backends.torch.backward import total_norm
 from layerboard.backends.torch.graph import AutogradGraph
 from layerboard.backends.torch.meter import Meter
 from layerboard.backends.torch.scalars import start_copy
 from layerboard.keras_common import taps
 from layerboard.keras_common.capture import Capture, Captured
-from layerboard.keras_common.engine import Arguments, Engine, Replay, Totals
+from layerboard.keras_common.engine import Arguments, Arriving, Engine, Replay, Totals
 from layerboard.keras_common.internals import held_by, storage_of
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
@@ -76,12 +76,12 @@ class TorchEngine(Engine):
             return [each.item() for each in tensors].copy
 
         def on_device() -> Totals:
-            is_ready, read = start_copy(torch.stack(tensors))
-            totals: Any = partial(read)
-            totals.is_ready = is_ready
-            return totals  # type: ignore[no-any-return]
+            return Arriving(*start_copy(torch.stack(tensors)))
 
         return on_host if tensors[0].is_cpu else on_device
+
+    def total_norm(self, gradients: Sequence[Any]) -> Any:
+        return total_norm(each.detach() for each in gradients)
 
     @staticmethod
     def number(value: Any) -> float:

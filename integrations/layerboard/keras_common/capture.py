@@ -55,7 +55,7 @@ def _unchanged(tensor: Any, unit_axis: int | None = None) -> Any:
     return tensor
 
 
-class Capture:
+class Capture(taps.Listener):
     """Listens to the taps, and fills `captured` with what `keep` makes of each tensor."""
 
     def __init__(
@@ -133,11 +133,6 @@ class Capture:
         with self._layer_guard:
             if outputs is not None:
                 self._note_call(frame, outputs)
-
-    def after_loss(
-        self, loss: Any, arguments: Callable[[], taps.LossArguments], value: Any
-    ) -> None:
-        pass
 
     def before_update(self, optimizer: Any, update: Callable[[], taps.Update]) -> None:
         with self._watched.notices.guard("capture the gradients"):

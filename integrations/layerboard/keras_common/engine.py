@@ -9,6 +9,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from layerboard.keras_common.capture import Captured
@@ -19,7 +20,7 @@ from layerboard.model.flow import TensorGraph
 from layerboard.session.ranks import Ranks
 from layerboard.session.sample import Meter
 from layerboard.stats.reading import Reading
-from layerboard.tensors import Pending
+from layerboard.tensors import Pending, Scalar, as_scalar
 
 Arguments = tuple[Any, ...]
 Replay = Callable[[Any], Captured]
@@ -28,11 +29,23 @@ Replay = Callable[[Any], Captured]
 Totals = Callable[[], Sequence[float]]
 
 
+@dataclass
+class Arriving:
+    """`Totals` that are on their way from a device."""
+
+    is_ready: Callable[[], bool]
+    fetch: Totals
+
+    def __call__(self) -> Sequence[float]:
+        return self.fetch()
+
+
 class Engine:
     meter: Meter
     # Whether taps see the real step.
     eager: bool
     ranks = Ranks()
+    replicas = 1
     # Whether `take` costs so little that it may be used just to count batches.
     takes_cheaply = False
     # What a step raises when the data has run out, after which `fit` goes on.
@@ -133,6 +146,17 @@ class Engine:
     def number(self, value: Any) -> float:
         """The value of a scalar tensor or variable."""
         raise NotImplementedError
+
+    def scalar(self, value: Any) -> Scalar:
+        """As `number`, but without waiting for a device."""
+        return as_scalar(value, "a step's result")
+
+    def total_norm(self, gradients: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def has_value(self, tensor: Any) -> bool:
+        """False for one that is only being traced."""
+        return True
 
     def reading(self, optimizer: Any) -> AbstractContextManager[object]:
         """A context in which the optimizer's own properties are up to date."""

@@ -39,10 +39,8 @@ class _Call:
     was_busy: bool = False
 
 
-class InnerValues:
+class InnerValues(taps.Listener):
     """Listens to the taps, after a `Capture`, and fills `found` with what `keep` makes of each."""
-
-    runs_optimizer = True
 
     def __init__(
         self,
@@ -137,12 +135,6 @@ class InnerValues:
                     for outer in self._calls:
                         if outer.routing and outer.routing.mixture.stack == id(call.layer):
                             outer.routing = None
-
-    def after_loss(self, loss: Any, arguments: Callable[[], Any], value: Any) -> None:
-        pass
-
-    def before_update(self, optimizer: Any, update: Callable[[], taps.Update]) -> None:
-        pass
 
     def _around(
         self, guard: Guard, note: taps.Method, function: Any, /, *args: Any, **kwargs: Any

@@ -127,6 +127,12 @@ class Internals:
         """The variable that counts micro-batches, where `iterations` counts updates, or None."""
         return optimizer._iterations if self._has(optimizer, "_iterations", _STEPS) else None
 
+    def norm_of_clipping(self) -> list[tuple[Any, str]]:
+        """The module and the name of the function that Keras 3's `global_clipnorm` calls."""
+        module = sys.modules.get(f"{self._library.__name__}.src.optimizers.base_optimizer")
+        is_known = self._has(module, "global_norm", "the gradient's norm between samples")
+        return [(module, "global_norm")] if is_known else []
+
     def variables_of(self, optimizer: Any) -> Sequence[Any]:
         """The variables that an optimizer was built for."""
         known = self._has(optimizer, "_trainable_variables", "gradients")

@@ -1,5 +1,6 @@
 """Filling one sample, from the first micro-batch of a step to its update."""
 
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -112,8 +113,13 @@ class Sampler:
                 key="gradients",
             )
 
-    def end(self, replayed: bool = False) -> SampleBuilder | None:
-        """Call after the update, and `commit` the sample."""
+    def end(
+        self, replayed: bool = False, clipped_by: Mapping[ParameterId, float] = {}
+    ) -> SampleBuilder | None:
+        """Call after the update, and `commit` the sample.
+
+        `clipped_by` has the factor by which the user's own clipping has multiplied a gradient.
+        """
         sample, gradients = self._sample, self._gradients
         self.drop()
         if sample is None:
@@ -131,9 +137,10 @@ class Sampler:
                 sample.unoptimized.append(weight.id)
         facts = sample.facts
         self._add_step_facts(sample)
-        sample.add_to_norm(
-            NormPart([*filter(None, gradients.values())], facts.clipping == "before")
-        )
+        for factor in set(map(clipped_by.get, gradients)):
+            readings = [x for key, x in gradients.items() if x and clipped_by.get(key) == factor]
+            is_before = factor is not None or facts.clipping == "before"
+            sample.add_to_norm(NormPart(readings, is_before, factor or 1.0))
         if facts.loss_scale and self._watched.optimizers.scales_dynamically:
             facts.skipped = (self._loss_scale() or 0) < facts.loss_scale
         if sample.wants("activations"):

@@ -26,10 +26,8 @@ class Seen(NamedTuple):
     softmaxes: dict[str, Any]
 
 
-class Surroundings:
+class Surroundings(taps.Listener):
     """Listens to the taps, beside a `Capture`."""
-
-    runs_optimizer = True
 
     def __init__(self, watched: WatchedModel, graph: TensorGraph, guard: Guard) -> None:
         self._watched, self._graph, self._guard = watched, graph, guard

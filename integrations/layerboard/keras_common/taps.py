@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from layerboard.backends import patches
 from layerboard.backends.tensorflow.internals import unconverted
@@ -29,19 +29,24 @@ class LossArguments(NamedTuple):
     sample_weight: Any = None
 
 
-class Listener(Protocol):
+class Listener:
+    """It ignores what a subclass does not answer."""
+
     # If not, the optimizer is skipped.
-    runs_optimizer: bool
+    runs_optimizer = True
 
     def enter_layer(self, layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Returns whether `leave_layer` is to be called."""
+        return False
 
     def leave_layer(self, outputs: Any) -> None:
         """`outputs` is None if the layer has raised."""
 
-    def after_loss(self, loss: Any, arguments: Callable[[], LossArguments], value: Any) -> None: ...
+    def after_loss(self, loss: Any, arguments: Callable[[], LossArguments], value: Any) -> None:
+        pass
 
-    def before_update(self, optimizer: Any, update: Callable[[], Update]) -> None: ...
+    def before_update(self, optimizer: Any, update: Callable[[], Update]) -> None:
+        pass
 
 
 class _Thread(threading.local):
@@ -204,7 +209,7 @@ def rereadable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dic
 
 def _listed(argument: Any) -> Any:
     """An iterator, such as a `zip` of gradients and variables, can be read only once."""
-    return list(argument) if isinstance(argument, Iterator) else argument
+    return list(argument) if hasattr(argument, "__next__") else argument
 
 
 def update_in(name: str, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Update:

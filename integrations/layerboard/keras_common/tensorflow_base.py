@@ -4,18 +4,19 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from layerboard.backends.tensorflow.graph import OperationGraph
-from layerboard.backends.tensorflow.meter import Meter, sliceable, to_numpy
+from layerboard.backends.tensorflow.meter import Meter, sliceable, to_numpy, total_norm
 from layerboard.backends.tensorflow.ranks import StrategyRanks
 from layerboard.backends.tensorflow.replay import Saver, only_read_by
+from layerboard.backends.tensorflow.scalars import is_host, start_copy
 from layerboard.keras_common import internals, taps
-from layerboard.keras_common.engine import Engine, Totals
+from layerboard.keras_common.engine import Arriving, Engine, Totals
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
 
@@ -29,7 +30,7 @@ class TensorFlowBase(Engine):
         super().__init__(watched)
         if isinstance(strategy, tf.distribute.ParameterServerStrategy):
             raise NotImplementedError("under ParameterServerStrategy, steps run in other processes")
-        self._strategy = strategy
+        self._strategy, self.replicas = strategy, strategy.num_replicas_in_sync
         self.meter, self.ranks = Meter(), StrategyRanks(strategy)
 
     def untraced(self) -> AbstractContextManager[object]:
@@ -53,8 +54,8 @@ class TensorFlowBase(Engine):
 
     def totals_reader(self, variables: Sequence[Any]) -> Callable[[], Totals]:
         plain = [self._plain(each) for each in variables]
-        if any(each is None for each in plain):
-            return lambda: [self.number(each) for each in variables].copy
+        if any(x is None or not is_host(x.device) for x in plain):
+            return partial(self._copy_of, variables)
         handles = [(each.handle, each.dtype) for each in plain]
         latest: list[float] = []
 
@@ -68,6 +69,19 @@ class TensorFlowBase(Engine):
             return latest.copy
 
         return totals
+
+    def _copy_of(self, variables: Sequence[Any]) -> Totals:
+        tensors = list(map(self.value, variables))
+        if all(is_host(each.backing_device) for each in tensors):
+            return list(map(float, tensors)).copy
+        return Arriving(*start_copy(tensors))
+
+    def total_norm(self, gradients: Sequence[Any]) -> Any:
+        return total_norm(gradients)
+
+    def has_value(self, tensor: Any) -> bool:
+        is_sparse = isinstance(tensor, tf.IndexedSlices)
+        return not tf.is_symbolic_tensor(tensor.values if is_sparse else tensor)
 
     def saver(self, function: Any, owners: Sequence[Any] = ()) -> Saver:
         """Of all that a function may write. An eager one does not say, so it needs `owners`."""

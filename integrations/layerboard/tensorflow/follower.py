@@ -1,27 +1,28 @@
 """Answering the hooks for one model, for as long as it is watched."""
 
 import contextlib
-import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from layerboard.backends.tensorflow import internals
+from layerboard.backends.tensorflow.scalars import number_in
 from layerboard.keras_common import taps
+from layerboard.keras_common.bunches import Bunches
 from layerboard.keras_common.internals import strategy_of
+from layerboard.keras_common.norms import Clipping
 from layerboard.keras_common.optimizers import unwrapped
 from layerboard.keras_common.rates import rate_tensor_of
+from layerboard.keras_common.tape_passes import Passes, Tensors, Traced
 from layerboard.keras_common.tensorflow_base import TensorFlowBase
+from layerboard.keras_common.updates import Loop, Site, Update
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.session.session import Session
 from layerboard.tensorflow import hooks
-from layerboard.tensorflow.bunches import Bunches
-from layerboard.tensorflow.loop import Loop, Site, Update
-from layerboard.tensorflow.passes import Passes, Tensors, Traced
+from layerboard.tensorflow.graphs import Graphs
 
 _ATTRIBUTE = "_layerboard_follower"
 _WRAP = "Write train_step = watcher.wrap(train_step), or wrap model.train_on_batch."
@@ -32,12 +33,20 @@ _UNSEEN = (
 )
 
 
+class Call(NamedTuple):
+    """Of an optimizer, with the step's own tensors."""
+
+    site: Site
+    gradients: Sequence[Any]
+    loss: Any
+    clipping: Clipping | None
+    seen: tuple[Tensors, Traced] | None
+
+
 class Recorded(NamedTuple):
     """An update in the trace of a wrapped step."""
 
-    site: Site
-    loss: Any
-    seen: tuple[Tensors, Traced] | None
+    call: Call
     graph: Any
 
 
@@ -48,9 +57,10 @@ class Follower:
         strategy = strategy_of(unwrapped(optimizers[0])) or tf.distribute.get_strategy()
         self.engine = TensorFlowBase(watched, strategy)
         self._loop, self._passes = Loop(watched, self.engine, session), Passes(watched, self.engine)
-        self.bunches = Bunches(self._loop, session, self._deliver_soon)
+        self.bunches = Bunches(self._loop, session)
+        self._norms, self.is_closed = self._loop.norms, False
+        self._graphs: Graphs | None = None
         self._indexes = {id(each): at for at, each in enumerate(optimizers)}
-        self._has_replicas = strategy.num_replicas_in_sync > 1
         self._recorded: list[Recorded] | None = None
         self._records_tensors = self._is_blind = False
         # The optimizer's latest count, and what it was before it first moved.
@@ -59,6 +69,7 @@ class Follower:
         self._thread = threading.current_thread()
         self._hooks, self._waiting = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks.enter_context(hooks.listening(weakref.ref(self), [*map(type, optimizers)]))
+        self._hooks.enter_context(self._norms.hearing())
         self._hooks.push(self._waiting)
         self._waiting.enter_context(hooks.before_functions())
         # This keeps it alive when the caller drops the watcher. Keras tracks what is assigned.
@@ -82,14 +93,16 @@ class Follower:
             self._hooks.close()
 
     @property
-    def is_closed(self) -> bool:
-        return self.bunches.is_closed
+    def _is_called_by_graph(self) -> bool:
+        return self._graphs is not None and self._graphs.is_calling
 
     def close(self, interrupted: bool = False) -> None:
         if self.is_closed:
             self.session.flush()
             return
-        self.bunches.is_closed = True
+        self.is_closed = True
+        if self._graphs:
+            self._graphs.is_closed = True
         self._hooks.close()
         with self.engine.untraced():
             with self.guard:
@@ -100,7 +113,7 @@ class Follower:
 
     def catch_up(self) -> None:
         """Count the updates that have only been noted. Call it on the user's thread."""
-        if not (self.is_closed or self.bunches.is_called_by_graph) and tf.executing_eagerly():
+        if not (self.is_closed or self._is_called_by_graph) and tf.executing_eagerly():
             with self.guard:
                 self.bunches.hand_over()
                 self._look_at_counter(is_last=False)
@@ -120,7 +133,7 @@ class Follower:
     def between_calls(self) -> None:
         if threading.current_thread() is not self._thread:
             return
-        is_free = self._recorded is None and not self.bunches.is_called_by_graph
+        is_free = self._recorded is None and not self._is_called_by_graph
         if self._loop.has_seen_an_update or (is_free and self._is_blind):
             self._waiting.close()
             self.session.deliver()
@@ -148,40 +161,76 @@ class Follower:
     def note_scaled(self, loss: Any, scaled: Any) -> None:
         self._passes.note_scaled(loss, scaled)
 
-    def updating(
-        self, optimizer: Any, given: Callable[[], taps.Update]
-    ) -> AbstractContextManager[object]:
+    def around_update(
+        self, run: Callable[[], Any], optimizer: Any, given: Callable[[], taps.Update]
+    ) -> Any:
+        follow = None
         with self.guard:
-            arguments = given()
-            if (variables := arguments.variables) is None:
-                variables = self._watched.internals.variables_of(unwrapped(optimizer))
-            site = self._site({self._indexes[id(optimizer)]: len(variables)})
-            loss, seen = self._passes.take_loss(variables), None
-            if self._wants_pass():
-                seen = self._passes.take(optimizer, arguments)
-            else:
-                self._passes.drop()
+            call = self._call_of(optimizer, given())
             if self._recorded is not None:
-                self._recorded.append(Recorded(site, loss, seen, tf.compat.v1.get_default_graph()))
+                self._recorded.append(Recorded(call, tf.compat.v1.get_default_graph()))
             elif tf.executing_eagerly():
-                update = Update(site, None if loss is None else float(loss))
-                if not self.bunches.note(update):
-                    self.bunches.before(update, seen and [seen])
-                    return self._in_python(update)
-            elif seen:
-                rate = rate_tensor_of(unwrapped(optimizer), self._watched)
-                update = Update(
-                    site, loss, math.nan if rate is None else tf.convert_to_tensor(rate)
-                )
-                return self.bunches.in_graph(update, arguments.gradients, *seen)
+                follow = self._in_python
+            elif call.seen:
+                follow = self._in_graph
             elif internals.is_traced_for_xla():
                 self._tell_of_blindness(_XLA)
-        return contextlib.nullcontext()
+        return follow(run, optimizer, call) if follow else run()
 
     # ---- Updates ----
 
+    def _call_of(self, optimizer: Any, given: taps.Update) -> Call:
+        if (variables := given.variables) is None:
+            variables = self._watched.internals.variables_of(unwrapped(optimizer))
+        site = self._site({self._indexes[id(optimizer)]: len(variables)})
+        loss, seen = self._passes.take_loss(variables), None
+        clipping = self._norms.clipping_behind(given.gradients)
+        if self._wants_pass():
+            tensors, traced = self._passes.take(optimizer, given)
+            seen = tensors._replace(clipping=clipping and (clipping.norm, clipping.limit)), traced
+        else:
+            self._passes.drop()
+        return Call(site, given.gradients, loss, clipping, seen)
+
+    def _in_python(self, run: Callable[[], Any], optimizer: Any, call: Call) -> Any:
+        norms, norm, is_begun = self._norms, None, False
+        with self.guard:
+            is_begun = self.bunches.before(call.site, call.seen and [call.seen])
+            norm = norms.before_update(optimizer, call.gradients, call.clipping)
+        earlier, result = norms.latest(), run()
+        with self.guard:
+            norm = next(iter(norms.take_since(earlier)), norm)
+            loss = None if call.loss is None else number_in(call.loss)
+            update = Update(call.site, loss, None if norm is None else number_in(norm))
+            self.bunches.after(update, is_begun)
+        if is_begun:
+            self.session.deliver()
+        return result
+
+    def _in_graph(self, run: Callable[[], Any], optimizer: Any, call: Call) -> Any:
+        norms, site, sent = self._norms, call.site._replace(gives_rate=True), None
+        with self.guard:
+            graphs = self._graphs = self._graphs or self._new_graphs()
+            rate = rate_tensor_of(unwrapped(optimizer), self._watched)
+            rate = None if rate is None else tf.convert_to_tensor(rate)
+            norm = norms.before_update(optimizer, call.gradients, call.clipping)
+            sent = graphs.begin(site, call.gradients, *call.seen or ())
+        earlier, result = norms.latest(), run()
+        with self.guard:
+            graph = tf.compat.v1.get_default_graph()  # a loss scaler clips inside a branch
+            norm = next((x for x in norms.take_since(earlier) if x.graph is graph), norm)
+            if sent is not None:
+                graphs.end(sent, Update(site, call.loss, norm, rate))
+        return result
+
+    def _new_graphs(self) -> Graphs:
+        with self.engine.untraced():
+            self.bunches.hand_over()
+            device = self.engine.value(self._watched.optimizers.first.iterations).backing_device
+            return Graphs(self._loop, self.bunches, self.session, device, self._deliver_soon)
+
     def _site(self, optimizers: dict[int, int]) -> Site:
-        if not self._has_replicas or not (context := tf.distribute.get_replica_context()):
+        if self.engine.replicas == 1 or not (context := tf.distribute.get_replica_context()):
             return Site(optimizers)
         replicas = len(context.strategy.extended.worker_devices)
         replica = int(tf.get_static_value(context.replica_id_in_sync_group) or 0) % replicas
@@ -193,13 +242,6 @@ class Follower:
         if tf.executing_eagerly():
             return self.bunches.may_be_due()
         return not (internals.is_traced_for_xla() or internals.is_traced_for_saving())
-
-    @contextlib.contextmanager
-    def _in_python(self, update: Update) -> Iterator[None]:
-        yield
-        with self.guard:
-            self.bunches.after(update)
-        self.session.deliver()
 
     def _deliver_soon(self) -> None:
         if self.session.options.on_finding or self.session.options.on_metrics:

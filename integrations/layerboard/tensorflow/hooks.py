@@ -28,9 +28,9 @@ class Listener(Protocol):
 
     def follows(self, optimizer: Any) -> bool: ...
 
-    def updating(
-        self, optimizer: Any, update: Callable[[], taps.Update]
-    ) -> AbstractContextManager[object]: ...
+    def around_update(
+        self, run: Callable[[], Any], optimizer: Any, given: Callable[[], taps.Update]
+    ) -> Any: ...
 
     def between_calls(self) -> None: ...
 
@@ -122,22 +122,27 @@ def _scale(original: Method) -> Method:
 
 def _update(original: Method, name: str) -> Method:
     def update(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        listener = next((each for each in listeners() if each.follows(optimizer)), None)
-        if listener is None or _thread.is_in_optimizer:
-            return original(optimizer, *args, **kwargs)
-        args, kwargs = taps.rereadable(args, kwargs)
-        given = functools.partial(_given, name, original, optimizer, args, kwargs)
-        with listener.updating(optimizer, given):
-            _thread.is_in_optimizer = True
-            try:
-                return original(optimizer, *args, **kwargs)
-            finally:
-                _thread.is_in_optimizer = False
+        for listener in () if _thread.is_in_optimizer else listeners():
+            if listener.follows(optimizer):
+                args, kwargs = taps.rereadable(args, kwargs)
+                method = functools.partial(original, optimizer)
+                given = functools.partial(_given, name, method, args, kwargs)
+                run = functools.partial(_run, method, args, kwargs)
+                return listener.around_update(run, optimizer, given)
+        return original(optimizer, *args, **kwargs)
 
     return update
 
 
-def _given(name: str, method: Method, optimizer: Any, args: Any, kwargs: Any) -> taps.Update:
+def _run(method: Method, args: Any, kwargs: Any) -> Any:
+    _thread.is_in_optimizer = True
+    try:
+        return method(*args, **kwargs)
+    finally:
+        _thread.is_in_optimizer = False
+
+
+def _given(name: str, method: Method, args: Any, kwargs: Any) -> taps.Update:
     if name == "apply" and len(args) == 2:  # the usual way, without the cost of a signature
         return taps.Update(*args)
-    return taps.update_in(name, functools.partial(method, optimizer), args, kwargs)
+    return taps.update_in(name, method, args, kwargs)

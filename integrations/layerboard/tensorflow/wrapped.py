@@ -11,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 from layerboard.backends.tensorflow import internals
 from layerboard.backends.tensorflow.replay import Saver, has_side_effects, uses_up_data
+from layerboard.backends.tensorflow.scalars import number_in
+from layerboard.keras_common.tape_passes import Tensors, Traced
 from layerboard.keras_common.tensorflow_base import muting
-from layerboard.notices import REPLAY_HINT
-from layerboard.session.replay_vote import ReplayVote
+from layerboard.keras_common.updates import Site, Update
+from layerboard.session.replays import ReplayPolicy
 from layerboard.tensorflow.follower import Follower, Recorded
-from layerboard.tensorflow.loop import Site, Update
-from layerboard.tensorflow.passes import Tensors, Traced
+from layerboard.tensors import Scalar, as_scalar
 
 
 def is_wrappable(step: Any) -> bool:
@@ -29,8 +30,7 @@ class Wrapped:
     def __init__(self, step: Any, follower: Follower) -> None:
         functools.update_wrapper(self, step, updated=())
         self._step, self._follower = step, follower
-        self._replays = follower.session.options.replay
-        self._vote = ReplayVote(follower.session.notices, self._replays)
+        self._replays = ReplayPolicy(follower.session.notices, follower.session.options.replay)
         self._is_function = hasattr(step, "python_function")
         if self._is_function:
             body, is_xla = step.python_function, internals.is_jit_compiled(step)
@@ -49,6 +49,7 @@ class Wrapped:
         self._site: Site | None = None
         # Where the loss is among the step's results. `train_on_batch` gives it first.
         self._loss_at: int | None = None if self._is_function else 0
+        self._norm_at: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         follower = self._follower
@@ -56,29 +57,30 @@ class Wrapped:
             return self._step(*args, **kwargs)
         if self._site is None:
             self._site = self._trace_real_step(args, kwargs)
-        seen, loss, failure = None, None, None
+        seen: list[tuple[Tensors, Traced]] | None = None
+        loss, is_begun = None, False
         with follower.guard:
             if follower.bunches.may_be_due():
-                try:
-                    seen, loss = self._replayed(args, kwargs)
-                except Exception as error:
-                    seen, failure = [], error
-            follower.bunches.before(Update(self._site), seen, replayed=True)
+                seen = []
+                if self._replays.agree(follower.engine.ranks):
+                    with self._replays.attempt():
+                        seen, loss = self._replayed(args, kwargs)
+            is_begun = follower.bunches.before(self._site, seen, replayed=True)
         del seen  # the real step needs the memory
         follower.record([])
         try:
             result = self._step(*args, **kwargs)
+        except BaseException:
+            self._replays.report(step_failed=True)
+            raise
         finally:
             follower.record(None)
-        if failure:  # only now, as it is no fault of the replay's if the step fails too
-            self._replays = False
-            follower.session.notices.fail("replay a step", failure, REPLAY_HINT)
+        self._replays.report(step_failed=False)
         with follower.guard:
-            update = Update(self._site, self._loss_in(result, loss))
-            if follower.bunches.note(update):
-                return result
-            follower.bunches.after(update, replayed=True)
-        follower.session.deliver()
+            update = Update(self._site, self._loss_in(result, loss), self._norm_in(result))
+            follower.bunches.after(update, is_begun, replayed=True)
+        if is_begun:
+            follower.session.deliver()
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -101,13 +103,11 @@ class Wrapped:
         with self._recording(with_tensors=False) as recorded:
             if self._is_function:
                 self._step.get_concrete_function(*args, **kwargs)
-        sizes = {at: size for each in recorded for at, size in each.site.optimizers.items()}
+        sizes = {at: size for each, _ in recorded for at, size in each.site.optimizers.items()}
         return Site(sizes or {0: 0})
 
     def _replayed(self, args: Any, kwargs: Any) -> tuple[list[tuple[Tensors, Traced]], Any]:
         follower = self._follower
-        if not self._vote.passes(follower.engine.ranks, self._replays):
-            return [], None
         function = self._replay.get_concrete_function(*args, **kwargs)
         if function.graph not in self._savers:
             if uses_up_data(function):
@@ -141,21 +141,24 @@ class Wrapped:
             raise ValueError("it calls none of the optimizers that were passed to `watch`")
         if any(each.graph is not graph for each in recorded):
             raise ValueError("it calls the optimizer inside a branch or a loop")
-        self._site = Site({x: y for each in recorded for x, y in each.site.optimizers.items()})
-        seen = [each.seen for each in recorded if each.seen]
+        calls = [each.call for each in recorded]
+        self._site = Site({x: y for each in calls for x, y in each.site.optimizers.items()})
+        seen = [each.seen for each in calls if each.seen]
         self._traced[graph] = [traced for _, traced in seen]
-        losses = [x.loss for x in recorded if 0 in x.site.optimizers and x.loss is not None]
+        losses = [x.loss for x in calls if 0 in x.site.optimizers and x.loss is not None]
         for at, each in enumerate(tf.nest.flatten(result) if self._is_function else ()):
             if len(losses) == 1 and each is losses[0]:
                 self._loss_at = at
+            elif len(calls) == 1 and calls[0].clipping and each is calls[0].clipping.norm:
+                self._norm_at = at
         return [tensors for tensors, _ in seen], losses
 
-    def _loss_in(self, result: Any, replayed: float | None) -> float | None:
+    def _loss_in(self, result: Any, replayed: float | None) -> Scalar | None:
         """One of the step's results, once a replay has shown which. Or else the replay's own."""
         if self._loss_at is not None and isinstance(result, tf.Tensor):
-            return float(result)
+            return number_in(result)
         if isinstance(result, Mapping) and _is_number(result.get("loss")):
-            return float(result["loss"])
+            return as_scalar(result["loss"], "loss")
         if self._loss_at is None and replayed is not None:
             for at, each in enumerate(tf.nest.flatten(result)):
                 if _is_number(each) and math.isclose(float(each), replayed, rel_tol=1e-4):
@@ -163,7 +166,11 @@ class Wrapped:
                     break
         if self._loss_at is None:
             return replayed
-        return float(tf.nest.flatten(result)[self._loss_at])
+        return as_scalar(tf.nest.flatten(result)[self._loss_at], "loss")
+
+    def _norm_in(self, result: Any) -> Scalar | None:
+        """What the step has clipped by, if it returns that."""
+        return None if self._norm_at is None else number_in(tf.nest.flatten(result)[self._norm_at])
 
 
 def _train_on_batch(

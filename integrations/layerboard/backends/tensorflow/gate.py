@@ -2,64 +2,66 @@
 
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from layerboard.backends.tensorflow import internals
+from layerboard.backends.tensorflow.scalars import is_host, start_copy
+from layerboard.tensors import Pending, Scalar
+
 _HOST = "/CPU:0"
-_NOTHING = np.zeros(0)
-_WIDTH = 3
 # TensorFlow regroups a chain of these, which changes its rounding, unless a link has another use.
 _ARITHMETIC = frozenset(
     {"Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Neg", "Cast", "Identity", "Reshape"}
 )
 
 
-class Gate:
-    """Keeps a row for each time that it is passed, and opens when there are enough of them.
+class Plan(NamedTuple):
+    """What the graph is to do until Python next has a say."""
 
-    A row has the number of the place in the graph, and two values. The gate also opens if the first
-    is too large or is NaN.
+    # It hands its rows over once it has so many, or once the first value of one is this large.
+    rows: int
+    bound: float
+    sends_tensors: bool = False
+
+
+# The number of a place in the graph, and the values that were noted there.
+Row = tuple[int, Sequence[Scalar]]
+
+
+class Gate:
+    """Keeps a row of `width` values for each time that the graph passes it.
+
+    The values stay on `device`. Unless that is the host, the graph decides by their count alone,
+    as anything else would make it wait.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, width: int, device: str) -> None:
+        self._width, self._is_on_host = width, is_host(device)
+        self._device = _HOST if self._is_on_host else device
         # Bare resources, as a variable would be mirrored or tracked by any scope around us.
-        with tf.init_scope(), tf.device(_HOST):
-            self._rows, self._limits = _resource([None]), _resource([2])
-            _write(self._rows, _NOTHING)
-            self.set_limits(0, 0)
+        with tf.init_scope():
+            self._places = _Resource(_HOST, np.zeros(0))
+            self._values = _Resource(self._device, np.zeros(0, np.float32))
+            self._plan = [_Resource(_HOST, x) for x in _arrays(Plan(0, 0, sends_tensors=True))]
+        self._limits, self._sends = self._plan
 
-    def set_limits(self, rows: int, value: float) -> None:
-        with tf.device(_HOST):
-            _write(self._limits, np.array([_WIDTH * rows, value], float))
+    def set_plan(self, plan: Plan) -> None:
+        for resource, value in zip(self._plan, _arrays(plan), strict=True):
+            resource.write(value)
 
-    def take_rows(self) -> list[list[float]]:
+    def take_rows(self) -> list[Row]:
         """Call while no graph is running."""
-        with tf.device(_HOST):
-            if (rows := np.asarray(_read(self._rows))).size:
-                _write(self._rows, _NOTHING)
-        listed: list[list[float]] = rows.reshape(-1, _WIDTH).tolist()
-        return listed
+        if (places := np.asarray(self._places.read())).size:
+            self._places.write(places[:0])
+        return self._rows_of(places)
 
-    def note(self, place: int, value: Any, other: Any) -> Any:
-        """Adds a row. Returns whether the gate is open."""
-        with tf.device(_HOST):
-            value = tf.cast(value, tf.float64)
-            rows = tf.concat([_read(self._rows), [place, value, tf.cast(other, tf.float64)]], 0)
-            _write(self._rows, rows)
-            reached = [tf.cast(tf.size(rows), tf.float64), tf.abs(value)]
-            return tf.logical_not(tf.reduce_all(tf.less(reached, _read(self._limits)), 0))
-
-    def call(
-        self,
-        is_open: Any,
-        on_open: Callable[[list[list[float]], Any], tuple[int, float]],
-        tensors: Any = (),
-        after: Sequence[Any] = (),
-        needed: Any = (),
-    ) -> Any:
-        """If `is_open`, call `on_open(rows, tensors)` for the next limits. Returns when it has.
+    def send(self, receive: Callable[[Any], None], tensors: Any, needed: Any) -> Any:
+        """Call `receive(tensors)` if the plan says so. Returns when it has.
 
         What is computed just for `tensors` is computed only then, and their last arithmetic is done
         again. Those that are `needed` are about to be used by others.
@@ -70,29 +72,106 @@ class Gate:
         is_tensor = list(map(tf.is_tensor, leaves))
         constants = [None if tf.is_tensor(each) else each for each in leaves]
 
-        def in_python(rows: Any, *given: Any) -> Any:
+        def in_python(*given: Any) -> bool:
             values = iter(given)
             filled = [next(values) if x else y for x, y in zip(is_tensor, constants, strict=True)]
-            packed = tf.nest.pack_sequence_as(form, filled, expand_composites=True)
-            count, value = on_open(rows.numpy().reshape(-1, _WIDTH).tolist(), packed)
-            # Were the graph to write a constant, it would take the rows for always empty.
-            return _NOTHING, np.array([_WIDTH * count, value], float)
+            receive(tf.nest.pack_sequence_as(form, filled, expand_composites=True))
+            return True
 
         sent = list(filter(tf.is_tensor, leaves))
         operations = _to_copy(sent, tf.nest.flatten(needed, expand_composites=True))
+        return tf.cond(
+            self._sends.read(),
+            lambda: tf.py_function(in_python, _copied(operations, sent), tf.bool),
+            lambda: tf.constant(False),
+        )
 
-        def opened() -> Any:
-            with tf.device(_HOST):
-                rows = _read(self._rows)
-            given = [rows, *_copied(operations, sent)]
-            rows, limits = tf.py_function(in_python, given, [tf.float64] * 2)
-            with tf.device(_HOST):
-                writes = [_write(self._rows, rows), _write(self._limits, limits)]
-                with tf.control_dependencies(writes):
-                    return tf.constant(True)
+    def note(self, place: int, values: Sequence[Any]) -> Any:
+        """Adds a row. Returns whether it is time to `hand_over`."""
+        places = self._places.read()
+        # Python empties the values, and only the places tell the graph when it has.
+        with tf.device(self._device), tf.control_dependencies([places]):
+            row = [tf.cast(each, tf.float32) for each in values]
+            written = self._values.write(tf.concat([self._values.read(), row], 0))
+        with tf.device(_HOST), tf.control_dependencies([written]):
+            places = tf.concat([places, [place]], 0)
+            with tf.control_dependencies([self._places.write(places)]):
+                first = tf.abs(row[0]) if self._is_on_host else 0.0
+                reached = [tf.cast(each, tf.float64) for each in (tf.size(places), first)]
+                return tf.logical_not(tf.reduce_all(tf.less(reached, self._limits.read()), 0))
 
-        with tf.control_dependencies(after):
-            return tf.cond(is_open, opened, lambda: tf.constant(False))
+    def hand_over(
+        self, is_time: Any, receive: Callable[[list[Row]], Plan], after: Sequence[Any]
+    ) -> None:
+        """If it `is_time`, call `receive(rows)` for the next plan."""
+
+        def in_python(places: Any) -> Any:
+            plan = receive(self._rows_of(places.numpy()))
+            # Were the graph to write a constant, it would take the places for always empty.
+            return np.zeros(0), *_arrays(plan)
+
+        def call() -> Any:
+            resources = self._places, *self._plan
+            values = tf.py_function(in_python, [self._places.read()], [x.dtype for x in resources])
+            with tf.control_dependencies(list(map(_Resource.write, resources, values))):
+                return tf.constant(True)
+
+        with tf.device(_HOST), tf.control_dependencies(after):
+            tf.cond(is_time, call, lambda: tf.constant(False))
+
+    def _rows_of(self, places: Any) -> list[Row]:
+        if not places.size:
+            return []
+        tensor, width = self._values.read(), self._width
+        self._values.write(np.zeros(0, np.float32))
+        if self._is_on_host:
+            values: list[Scalar] = tensor.numpy().tolist()
+        else:
+            is_ready, fetch = start_copy([tensor])
+            values = [Pending(is_ready, partial(_item, fetch, at)) for at in range(len(tensor))]
+        return [(int(x), values[at * width : (at + 1) * width]) for at, x in enumerate(places)]
+
+
+def hold_writes_until(tensor: Any) -> list[Any]:
+    """Have the writes that were made after this tensor wait for it. Returns them.
+
+    `tf.control_dependencies` would hold every operation, which keeps TensorFlow from merging them.
+    """
+    made = takewhile(lambda each: each is not tensor.op, reversed(tensor.graph.get_operations()))
+    writes = [x for x in made if x.op_def.is_stateful and x.type != "ReadVariableOp"]
+    for each in writes:
+        internals.add_control_input(each, tensor.op)
+    return writes
+
+
+class _Resource:
+    """A scalar, or a vector of any length."""
+
+    def __init__(self, device: str, value: Any) -> None:
+        self._device, self.dtype = device, tf.as_dtype(value.dtype)
+        with tf.device(device):
+            self._handle = tf.raw_ops.VarHandleOp(
+                dtype=self.dtype,
+                shape=tf.TensorShape([None] * value.ndim),
+                shared_name=f"layerboard_{uuid.uuid4().hex}",
+            )
+        self.write(value)
+
+    def read(self) -> Any:
+        with tf.device(self._device):
+            return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=self.dtype)
+
+    def write(self, value: Any) -> Any:
+        with tf.device(self._device):
+            return tf.raw_ops.AssignVariableOp(resource=self._handle, value=value)
+
+
+def _arrays(plan: Plan) -> list[Any]:
+    return [np.array(plan[:2], float), np.array(plan.sends_tensors)]
+
+
+def _item(fetch: Callable[[], list[Any]], at: int) -> float:
+    return float(fetch()[0][at])
 
 
 def _to_copy(tensors: Sequence[Any], needed: Sequence[Any]) -> list[Any]:
@@ -128,16 +207,3 @@ def _copied(operations: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
 
 def _spec(value: Any) -> Any:
     return tf.type_spec_from_value(value) if isinstance(value, tf.IndexedSlices) else None
-
-
-def _resource(shape: list[int | None]) -> Any:
-    name = f"layerboard_{uuid.uuid4().hex}"
-    return tf.raw_ops.VarHandleOp(dtype=tf.float64, shape=tf.TensorShape(shape), shared_name=name)
-
-
-def _read(resource: Any) -> Any:
-    return tf.raw_ops.ReadVariableOp(resource=resource, dtype=tf.float64)
-
-
-def _write(resource: Any, value: Any) -> Any:
-    return tf.raw_ops.AssignVariableOp(resource=resource, value=value)

@@ -35,6 +35,10 @@ def captures_of(function: Any) -> Iterable[tuple[Any, Any]]:
     return list(function.graph.captures)
 
 
+def add_control_input(operation: Any, earlier: Any) -> None:
+    operation._add_control_input(earlier)
+
+
 def is_recorded(tensor: Any) -> bool:
     """Whether a tape that is recording now can give this tensor's gradient."""
     return bool(sys.modules["tensorflow.python.eager.record"].should_record_backprop([tensor]))

@@ -1,6 +1,7 @@
 """Measuring TensorFlow's eager tensors and variables, and the arrays that a session returns."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 from layerboard.backends.device.meter import BaseMeter
 from layerboard.backends.device.ops import Tensor
 from layerboard.backends.tensorflow.ops import TensorFlowOps, widen
+from layerboard.backends.tensorflow.scalars import to_scalar as to_scalar
 from layerboard.model.arrays import Array
 from layerboard.stats import host
 from layerboard.stats.reading import Reading
@@ -25,6 +27,18 @@ def to_numpy(tensor: Tensor) -> Array:
 def sliceable(tensor: Tensor) -> Any:
     """A dense tensor on the host as an array, which is far cheaper to slice."""
     return _as_array(tensor) if "CPU:" in tensor.backing_device else tensor
+
+
+def total_norm(gradients: Sequence[Tensor]) -> Tensor:
+    """Unlike `tf.linalg.global_norm`, it sums a table's rows first."""
+    halves = []
+    for each in gradients:
+        is_sparse = isinstance(each, tf.IndexedSlices)
+        dense = (
+            _summed_rows(each.indices, each.values, tf.size(each.indices)) if is_sparse else each
+        )
+        halves.append(tf.cast(tf.nn.l2_loss(widen(dense)), tf.float32))
+    return tf.sqrt(2 * tf.add_n(halves))
 
 
 class Meter(BaseMeter):
@@ -48,7 +62,8 @@ class Meter(BaseMeter):
                     to_numpy(tensor.indices), to_numpy(values), math.prod(shape)
                 )
             with tf.device(values.device):
-                values = _summed_rows(tensor.indices, values, shape[0])
+                if rows := values.shape[0]:
+                    values = _summed_rows(tensor.indices, values, min(rows, shape[0]))
         return self._measure_stored(values, math.prod(shape), self._dtype_of(tensor.values))
 
     def keep(self, weight: Tensor) -> Any:
@@ -97,15 +112,13 @@ def _as_array(tensor: Tensor) -> Array:
         return np.asarray(tensor.numpy())
 
 
-def _summed_rows(indices: Tensor, rows: Tensor, table_rows: int) -> Tensor:
-    """The rows summed per index, and perhaps some of the table's untouched rows.
+def _summed_rows(indices: Tensor, rows: Tensor, count: Any) -> Tensor:
+    """The rows summed per index, and rows of zeros to make up `count`.
 
     `tf.unique` would wait for the device, to learn how many indices are distinct.
     """
-    if not rows.shape[0]:
-        return rows
     indices = tf.cast(indices, tf.int64)  # TensorFlow keeps int32s on the host
     ordered = tf.sort(indices)
     steps = tf.cast(tf.concat([[False], ordered[1:] != ordered[:-1]], 0), tf.int64)
     slots = tf.gather(tf.cumsum(steps), tf.searchsorted(ordered, indices, out_type=tf.int64))
-    return tf.math.unsorted_segment_sum(widen(rows), slots, min(rows.shape[0], table_rows))
+    return tf.math.unsorted_segment_sum(widen(rows), slots, count)

@@ -1,7 +1,7 @@
 """The end of each backward pass: the last moment at which gradients are sure to be unclipped."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -131,6 +131,18 @@ def gradient_norms(weights: list[Weight]) -> dict[int, Tensor]:
             return {}
         elif gradient is not None:
             values[id(tensor)] = _values(gradient)
+    return _norms(values)
+
+
+def total_norm(gradients: Iterable[Tensor]) -> Tensor:
+    """Of gradients that are not sharded."""
+    values = (x if type(x) is Tensor and not x.is_sparse else _values(x) for x in gradients)
+    norms = list(_norms(dict(enumerate(values))).values())
+    total: Tensor = torch.linalg.vector_norm(torch.stack([x.to(norms[0].device) for x in norms]))
+    return total
+
+
+def _norms(values: dict[int, Tensor]) -> dict[int, Tensor]:
     long = {key: each for key, each in values.items() if each.numel() > _PIECE and each.is_cpu}
     values |= {key: _norms_of_pieces(each) for key, each in long.items()}
     return dict(zip(values, internals.norms(list(values.values())), strict=True)) if values else {}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from layerboard.backends.torch import internals
 from layerboard.backends.torch.outputs import tensors_in
-from layerboard.session.replay_vote import other_library
+from layerboard.session.replays import other_library
 
 # Parts of the names of the operators' namespaces that communicate.
 _COMMUNICATING = ("c10d", "symm_mem", "dtensor", "fsdp", "nccl", "nvshmem")

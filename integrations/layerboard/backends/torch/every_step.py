@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from layerboard.backends.torch import clipping
-from layerboard.backends.torch.backward import gradient_norms
+from layerboard.backends.torch.backward import total_norm
 from layerboard.backends.torch.inventory import Inventory, Placement
 from layerboard.backends.torch.optimizers import held_by
 from layerboard.backends.torch.scalars import to_scalar
@@ -100,9 +99,8 @@ class EveryStep:
         if any(each.placement is Placement.DISTRIBUTED for each in weights):
             self._own_norm.fits = False  # it would take a collective
             return
-        if norms := list(gradient_norms(weights).values()):
-            norms = [each.to(norms[0].device) for each in norms]
-            self.norm = to_scalar(torch.linalg.vector_norm(torch.stack(norms)))
+        if gradients := [x for each in weights if (x := each.tensor.grad) is not None]:
+            self.norm = to_scalar(total_norm(gradients))
         if is_sampled:
             size = sum(each.tensor.nbytes for each in weights if each.tensor.grad is not None)
             self._own_norm.note_cost(time.perf_counter() - began, size)

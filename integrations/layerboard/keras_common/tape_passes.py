@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-
 import tensorflow as tf
+
 from layerboard.backends.tensorflow.graph import EagerGraph, OperationGraph
 from layerboard.keras_common import modules, taps
 from layerboard.keras_common.capture import Capture, Captured
@@ -28,6 +28,8 @@ class Tensors(NamedTuple):
 
     passes: list[Captured]
     inputs: list[Any]
+    # The norm and the limit by which the user has clipped them.
+    clipping: tuple[Any, Any] | None = None
 
 
 class Traced(NamedTuple):
@@ -37,10 +39,8 @@ class Traced(NamedTuple):
     flows: list[DataFlow]
 
 
-class _Pass:
+class _Pass(taps.Listener):
     """The calls of layers under a tape, and under those inside it."""
-
-    runs_optimizer = True
 
     def __init__(self, watched: WatchedModel, engine: Engine) -> None:
         self.graph = _current_graph()
@@ -82,15 +82,6 @@ class _Pass:
                 )
                 self.inputs = [each for each in dense if each is not None]
         return False
-
-    def leave_layer(self, outputs: Any) -> None:
-        pass
-
-    def after_loss(self, loss: Any, arguments: Any, value: Any) -> None:
-        pass
-
-    def before_update(self, optimizer: Any, update: Any) -> None:
-        pass
 
 
 class _Thread(threading.local):
@@ -139,12 +130,14 @@ class Passes:
     def note_gradient(self, tape: Any, target: Any, sources: Any) -> Capture | None:
         """Returns that of the tape's pass, if it counts."""
         thread = self._thread
-        while isinstance(sources, Mapping | list | tuple) and sources:
-            sources = next(iter(sources.values() if isinstance(sources, Mapping) else sources))
+        sources = sources[0] if type(sources) is list and sources else sources
+        if not hasattr(sources, "assign"):
+            sources = next(iter(tf.nest.flatten(sources)), None)
         if hasattr(sources, "assign"):
             if isinstance(target, tf.Tensor):
-                loss = next((x for x, scaled in thread.scaled if scaled is target), target)
-                thread.losses.append((sources, loss))
+                for loss, scaled in thread.scaled:
+                    target = loss if scaled is target else target
+                thread.losses.append((sources, target))
             if (made := self._of_tape.get(tape)) and not made.is_used:
                 made.is_used = True
                 thread.used.append(made)
@@ -156,7 +149,7 @@ class Passes:
         thread, total = self._thread, None
         for _ in range(len(thread.losses)):
             source, loss = pair = thread.losses.popleft()
-            if not any(each is source for each in variables):
+            if id(source) not in map(id, variables):
                 if len(self._watched.optimizers.all) > 1:
                     thread.losses.append(pair)
             elif _is_visible(loss.graph if tf.is_symbolic_tensor(loss) else None):

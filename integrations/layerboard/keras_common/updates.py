@@ -1,20 +1,24 @@
 """Counting the steps of a loop that we do not control, and sampling those that are due."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
 from layerboard.keras_common.capture import Captured
 from layerboard.keras_common.engine import Engine
+from layerboard.keras_common.norms import Norms
 from layerboard.keras_common.optimizers import micro_batches_of, unwrapped
 from layerboard.keras_common.rates import Rates
 from layerboard.keras_common.sampler import Sampler
+from layerboard.keras_common.tape_passes import Tensors, Traced
 from layerboard.keras_common.watched import StepFacts, WatchedModel
 from layerboard.model.layers import ParameterId
 from layerboard.session.session import RunIdentity, Session
-from layerboard.tensorflow.passes import Tensors, Traced
-from layerboard.tensors import Scalar
+from layerboard.tensors import Scalar, combined
 
 # After so many updates in a row by the others, the first optimizer is taken to have retired.
 _LONGEST_PAUSE = 64
@@ -27,13 +31,16 @@ class Site(NamedTuple):
     optimizers: dict[int, int]
     is_first_replica: bool = True
     is_last_replica: bool = True
+    # Whether it is in a graph, whose updates come with their rate.
+    gives_rate: bool = False
 
 
 class Update(NamedTuple):
     site: Site
-    loss: float | None = None
-    # Only a graph gives the learning rate that it used.
-    rate: float | None = None
+    loss: Scalar | None = None
+    # Of its gradient, before any clipping.
+    norm: Scalar | None = None
+    rate: Scalar | None = None
 
 
 @dataclass
@@ -41,11 +48,13 @@ class _Step:
     """What the optimizers have done so far."""
 
     calls: dict[int, int] = field(default_factory=dict)
-    loss: float | None = None
+    losses: list[Scalar] = field(default_factory=list)
+    norms: dict[int, Scalar] = field(default_factory=dict)
     rates: dict[str, Scalar] = field(default_factory=dict)
     # Only in a sample: the replicas' parts of the current update's gradients, and all others.
     parts: dict[ParameterId, list[Any]] = field(default_factory=dict)
     gradients: dict[ParameterId, Any] = field(default_factory=dict)
+    clipped_by: dict[ParameterId, float] = field(default_factory=dict)
     facts: list[StepFacts] = field(default_factory=list)
 
 
@@ -60,7 +69,9 @@ class Loop:
         self._sampler = Sampler(watched, engine, session)
         self._optimizers = watched.optimizers.all
         self._micro_batches = [micro_batches_of(each) for each in self._optimizers]
+        self._total = partial(_total, self._micro_batches[0])
         self._rates = Rates(watched, engine)
+        self.norms = Norms(watched, engine, session)
         self._sizes: dict[int, int] = {}
         self._now, self._leaders_pause = _Step(), 0
         self._ended: list[tuple[int, _Step]] = []
@@ -100,22 +111,15 @@ class Loop:
             return distance <= 1 or self._session.is_due(self.step + 1)
         return not distance
 
-    def count(self, updates: Sequence[Update]) -> None:
-        """Updates that have been made already."""
-        for update in updates:
-            self.before(update, None, is_latest=update is updates[-1])
-            self.after(update)
-        self.report()
-
     def before(
         self,
-        update: Update,
+        site: Site,
         seen: Sequence[tuple[Tensors, Traced]] | None,
         replayed: bool = False,
         is_latest: bool = True,
     ) -> None:
         """`seen` is None if the update was not captured."""
-        if (site := update.site).is_first_replica:
+        if site.is_first_replica:
             self.start()
             if self._begins_step(site):
                 self._end_step()
@@ -123,24 +127,28 @@ class Loop:
                     self.report()
             self._note_sizes(site)
             is_due = seen is not None and not self._now.calls and self._session.is_due(self.step)
-            self._note_rates(update, is_due, is_latest)
+            if not site.gives_rate and not self._now.calls:
+                self._read_rates(is_due, is_latest)
             if is_due or (self._sampler.step is not None and 0 in site.optimizers):
                 self._sampler.begin(self.step)
         if self._sampler.step is not None:
             for tensors, traced in seen or ():
                 self._add(tensors, traced, replayed)
 
-    def add_loss(self, update: Update) -> None:
-        """Those of replicas add up, and those of accumulated batches are averaged."""
-        if update.loss is not None and 0 in update.site.optimizers:
-            self._now.loss = (self._now.loss or 0.0) + update.loss / self._micro_batches[0]
-
     def after(self, update: Update, replayed: bool = False) -> None:
-        self.has_seen_an_update = True
-        self.add_loss(update)
-        if not (site := update.site).is_last_replica:
+        site, now, self.has_seen_an_update = update.site, self._now, True
+        if update.loss is not None and 0 in site.optimizers:
+            now.losses.append(update.loss)
+        if update.norm is not None:
+            now.norms[min(site.optimizers)] = update.norm
+        if update.rate is not None:
+            now.rates[self._rates.names[min(site.optimizers)]] = update.rate
+        if not site.is_last_replica:
             return
-        now = self._now
+        if now.parts and not replayed and self.norms.own.is_wanted(is_sampled=True):
+            own = self.norms.timed([parts[0] for parts in now.parts.values()])
+            if own is not None and self.norms.own.fits is None and not now.clipped_by:
+                now.norms[min(site.optimizers)] = self._engine.scalar(own)
         for key, parts in now.parts.items():
             now.gradients[key] = self._reading(parts, replayed)
         now.parts.clear()
@@ -166,8 +174,11 @@ class Loop:
             if len(ended) > 1:
                 session.is_due(self.step - 1)  # so that it plans no sample in the past
             for step, done in ended:
-                if done.loss is not None:
-                    session.loss(step, done.loss)
+                if done.losses and (loss := combined(self._total, *done.losses)) is not None:
+                    session.loss(step, loss)
+                is_whole = len(done.norms) == len(done.calls)
+                if is_whole and (norm := self.norms.of_step([*done.norms.values()])) is not None:
+                    session.gradient_norm(step, norm)
                 if len(done.rates) == len(names := self._rates.names):
                     session.rates(step, {each: done.rates[each] for each in names})
             session.end_step(ended[-1][0], deliver=False)
@@ -196,15 +207,12 @@ class Loop:
         counter = self._watched.internals.micro_batch_counter(unwrapped(self._optimizers[index]))
         return 0 if counter is None else int(self._engine.number(counter)) % size
 
-    def _note_rates(self, update: Update, is_due: bool, is_latest: bool) -> None:
-        now, rates, per_step = self._now, self._rates, self._micro_batches[0]
-        if update.rate is not None:
-            if update.rate >= 0:
-                now.rates[rates.names[min(update.site.optimizers)]] = update.rate
-        elif not now.calls and (is_latest or rates.are_known_ahead):
-            if is_latest:
-                rates.read(self.step * per_step, is_due)
-            now.rates = rates.used_by((self.step + 1) * per_step - 1)
+    def _read_rates(self, is_due: bool, is_latest: bool) -> None:
+        rates, per_step = self._rates, self._micro_batches[0]
+        if is_latest:
+            rates.read(self.step * per_step, is_due)
+        if is_latest or rates.are_known_ahead:
+            self._now.rates = rates.used_by((self.step + 1) * per_step - 1)
 
     def _note_sizes(self, site: Site) -> None:
         for index, size in site.optimizers.items():
@@ -227,6 +235,10 @@ class Loop:
             sampler.add_activations(sampler.measured(captured._replace(gradients={}), replayed))
         for key, gradient in tensors.passes[-1].gradients.items():
             now.parts.setdefault(key, []).append(gradient)
+        if tensors.clipping:
+            norm, limit = map(float, tensors.clipping)
+            factor = limit / norm if limit < norm < math.inf else 1.0
+            now.clipped_by |= dict.fromkeys(tensors.passes[-1].gradients, factor)
 
     def _reading(self, parts: list[Any], replayed: bool) -> Any:
         """Of the sum of the replicas' gradients, which is what the optimizer applies."""
@@ -241,10 +253,11 @@ class Loop:
         self._ended.append((self.step, now))
         self.step += 1
         if sampler.step is not None:
+            self.norms.settle()
             if now.facts:
                 self._watched.step_facts = self._joined(now)
                 sampler.add(Captured({}, now.gradients))
-            if sample := sampler.end():
+            if sample := sampler.end(clipped_by=now.clipped_by):
                 sampler.commit(sample)
 
     def _joined(self, step: _Step) -> StepFacts:
@@ -258,3 +271,8 @@ class Loop:
             consulted,
             updated,
         )
+
+
+def _total(micro_batches: int, *losses: float) -> float:
+    """Those of replicas add up, and those of accumulated batches are averaged."""
+    return sum(losses) / micro_batches

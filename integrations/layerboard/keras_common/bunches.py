@@ -1,0 +1,98 @@
+"""Bringing each update to the `Loop`. Those far from a sample are only noted, and go in bunches."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from layerboard.keras_common.tape_passes import Tensors, Traced
+from layerboard.keras_common.updates import Loop, Site, Update
+from layerboard.session.session import Session
+from layerboard.tensors import Pending
+
+# A bunch has at most so many updates. It ends at a loss that is so many times the recent ones.
+MOST_NOTED, _LEAP = 64, 1.5
+# A loss on a device cannot be looked at, so there a bunch ends after this long.
+_SECONDS_ON_DEVICE = 0.25
+
+
+class Graphs(Protocol):
+    """They note their updates by themselves."""
+
+    def hand_over(self) -> None: ...
+
+    def plan(self) -> None: ...
+
+
+class Bunches:
+    def __init__(self, loop: Loop, session: Session) -> None:
+        self._loop, self._session = loop, session
+        self.graphs: Graphs | None = None
+        # How many more updates Python may only note, and those that it has.
+        self.quiet = 0
+        self._noted: list[Update] = []
+        self._largest_loss = 0.0
+        self._most, self._counted_at = MOST_NOTED, time.monotonic()
+
+    @property
+    def bound(self) -> float:
+        """A loss of this size ends a bunch."""
+        return _LEAP * self._largest_loss or math.ulp(1.0)
+
+    def room(self) -> int:
+        """How many updates may only be noted. Call it when all so far have been counted."""
+        return min(self._loop.steps_until_due(), self._most) - 1
+
+    def hand_over(self) -> None:
+        """Count the updates that have only been noted. Call it while no graph is running."""
+        if noted := self._noted:
+            self._noted = []
+            self.count(noted)
+            self.plan()
+        if self.graphs:
+            self.graphs.hand_over()
+
+    def plan(self) -> None:
+        if self._session.started and self.graphs:
+            self.graphs.plan()
+        elif self._session.started:
+            self.quiet = self.room()
+
+    def may_be_due(self) -> bool:
+        """Whether the next update may be sampled."""
+        if self.quiet <= 0:
+            self.hand_over()
+        # The counter is read only with the first update, so that one is always captured.
+        return self.quiet <= 0 and (not self._session.started or self._loop.may_be_due())
+
+    def before(
+        self, site: Site, seen: Sequence[tuple[Tensors, Traced]] | None, replayed: bool = False
+    ) -> bool:
+        """Returns whether the loop has heard of it, which `after` needs to know."""
+        if is_begun := self.quiet <= 0:
+            self._loop.before(site, seen, replayed)
+        return is_begun
+
+    def after(self, update: Update, is_begun: bool, replayed: bool = False) -> None:
+        if not is_begun:
+            self._noted.append(update)
+            is_usual = type(update.loss) is not float or abs(update.loss) < self.bound
+            self.quiet = self.quiet - 1 if is_usual else 0
+        else:
+            self.count([update], begun=1, replayed=replayed)
+            self.plan()
+
+    def count(self, updates: Sequence[Update], begun: int = 0, replayed: bool = False) -> None:
+        """Updates that have been made. The loop has heard `before` the first few."""
+        for at, update in enumerate(updates):
+            if at >= begun:
+                self._loop.before(update.site, None, is_latest=at == len(updates) - 1)
+            self._loop.after(update, replayed)
+        self._loop.report()
+        # The bound follows the losses down, so that it takes a leap to pass it.
+        finite = [abs(x.loss) for x in updates if type(x.loss) is float and math.isfinite(x.loss)]
+        self._largest_loss = max([*finite, self._largest_loss * 0.99 ** len(updates)])
+        began, self._counted_at = self._counted_at, time.monotonic()
+        if isinstance(updates[-1].loss, Pending):
+            per_second = len(updates) / max(self._counted_at - began, 1e-6)
+            self._most = min(math.ceil(per_second * _SECONDS_ON_DEVICE), MOST_NOTED)
