@@ -80,10 +80,13 @@ def default_schedule(step, added):
     return schedule
 
 
-def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None):
+def report_adapter(
+    time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None, idle_on=None
+):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
 
     `time_ending(model)` times the final weights. Without it, they count as a whole sample.
+    `idle_on(model)` is what an unsampled step gains, where that depends on the model.
     """
     idle = idle_cost(time_steps, most_idle)
     costs = {}
@@ -94,6 +97,7 @@ def report_adapter(time_steps, limit, steps=(101, 41, 101), time_ending=None, mo
         once = times[:_WARM_UP].sum() - unwatched[:_WARM_UP].sum() - added * _WARM_UP / 2
         figure = f"+{added * 1e3:.1f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s"
         report(f"{model}: a sample", figure)
+        idle = idle_on(model) if idle_on else idle
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)
