@@ -46,6 +46,24 @@ class Stopwatch:
         return np.diff(self._marks)
 
 
+def timer_of(step_of):
+    """A `time_steps`, given what makes a model's step and its watcher."""
+
+    def time_steps(model, steps, options):
+        (step, watcher), stopwatch = step_of(model, options), Stopwatch(model)
+        if watcher:
+            stopwatch.flush = watcher.flush
+        for _ in range(steps):
+            stopwatch()
+            step()
+        stopwatch()
+        if watcher:
+            watcher.close()
+        return stopwatch.steps
+
+    return time_steps
+
+
 def sample_cost(steps):
     """From a run with every second step sampled: the time of a step, and what a sample adds.
 
@@ -72,6 +90,21 @@ def idle_cost(time_steps, most=None):
     return max(watched - plain, 0.0)
 
 
+def graph_cost(step_of, model, copies=3, rounds=100):
+    """What an unsampled step gains where that grows with the graph.
+
+    Copies of one graph differ in speed, so several take turns, watched and not.
+    """
+    made = [step_of(model, each) for each in [None] * copies + [{"every": 10**6}] * copies]
+    times, random = np.zeros((rounds, len(made))), np.random.default_rng(0)
+    for row in times:
+        for at in random.permutation(len(made)):
+            row[at] = best(made[at][0], repeat=1)
+    for _, watcher in made[copies:]:
+        watcher.close()
+    return max(np.median(times[:, copies:].mean(1) - times[:, :copies].mean(1)), 0.0)
+
+
 def default_schedule(step, added):
     """As the budget thins it after the opening, given the times of a step and of a sample."""
     budget, schedule = Budget(DEFAULT_BUDGET), Schedule(None, 0)
@@ -81,12 +114,12 @@ def default_schedule(step, added):
 
 
 def report_adapter(
-    time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None, idle_on=None
+    time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None, graph_step=None
 ):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
 
     `time_ending(model)` times the final weights. Without it, they count as a whole sample.
-    `idle_on(model)` is what an unsampled step gains, where that depends on the model.
+    `graph_step` is for `graph_cost`, where the adapter adds to the training's graph.
     """
     idle = idle_cost(time_steps, most_idle)
     costs = {}
@@ -97,7 +130,7 @@ def report_adapter(
         once = times[:_WARM_UP].sum() - unwatched[:_WARM_UP].sum() - added * _WARM_UP / 2
         figure = f"+{added * 1e3:.1f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s"
         report(f"{model}: a sample", figure)
-        idle = idle_on(model) if idle_on else idle
+        idle = graph_cost(graph_step, model) if graph_step else idle
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)

@@ -4,7 +4,6 @@ import os
 from functools import partial
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from benchmarks import measure
@@ -33,34 +32,7 @@ def step_of(name, options):
     return partial(step, x, y), watcher
 
 
-def time_steps(name, steps, options):
-    (step, watcher), stopwatch = step_of(name, options), measure.Stopwatch(name)
-    if watcher:
-        stopwatch.flush = watcher.flush
-    for _ in range(steps):
-        stopwatch()
-        step()
-    stopwatch()
-    if watcher:
-        watcher.close()
-    return stopwatch.steps
-
-
-def graph_cost(name, copies=3, rounds=100):
-    """What `watch` adds to a graph grows with the model, so it is measured on each.
-
-    Copies of one graph differ in speed, so several take turns, watched and not.
-    """
-    made = [step_of(name, each) for each in [None] * copies + [{"every": 10**6}] * copies]
-    times, random = np.zeros((rounds, len(made))), np.random.default_rng(0)
-    for row in times:
-        for at in random.permutation(len(made)):
-            row[at] = measure.best(made[at][0], repeat=1)
-    for _, watcher in made[copies:]:
-        watcher.close()
-    return max(np.median(times[:, copies:].mean(1) - times[:, :copies].mean(1)), 0.0)
-
-
 if __name__ == "__main__":
-    idle_on = graph_cost if MODE == "function" else None
-    measure.report_adapter(time_steps, 0.01, (61, 41, 61), most_idle=50e-6, idle_on=idle_on)
+    in_graph = step_of if MODE == "function" else None
+    time_steps = measure.timer_of(step_of)
+    measure.report_adapter(time_steps, 0.01, (61, 41, 61), most_idle=50e-6, graph_step=in_graph)

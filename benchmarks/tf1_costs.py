@@ -1,6 +1,7 @@
 """`optimize_loss` with a `logdir`, beside a bare `minimize`."""
 
 import tempfile
+from functools import partial
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -42,14 +43,14 @@ def deep(depth=100):
     return x, {inputs: RANDOM.standard_normal((64, 64), np.float32)}
 
 
-def time_steps(name, steps, options):
+def step_of(name, options):
+    """A function that trains on one batch, and its watcher."""
     build = {"cnn": cnn, "transformer": transformer, "deep": deep, "tiny": lambda: deep(1)}[name]
-    stopwatch = measure.Stopwatch(name)
-    with tf.Graph().as_default(), tf.Session() as session:
+    with tf.Graph().as_default():
         logits, feed = build()
         labels = RANDOM.integers(logits.shape[-1], size=logits.shape[:-1])
         loss = tf.losses.sparse_softmax_cross_entropy(labels, logits)
-        step = tf.train.create_global_step()
+        step, watcher = tf.train.create_global_step(), None
         if options is None:
             train_op = [loss, tf.train.AdamOptimizer(1e-4).minimize(loss, step)]
         else:
@@ -57,13 +58,10 @@ def time_steps(name, steps, options):
             train_op = optimize_loss(
                 loss, step, 1e-4, "Adam", logdir=logdir, strict=True, **options
             )
-            stopwatch.flush = watcher_of(train_op).flush
+            watcher = watcher_of(train_op)
+        session = tf.Session()
         session.run(tf.global_variables_initializer())
-        for _ in range(steps):
-            stopwatch()
-            session.run(train_op, feed)
-        stopwatch()
-    return stopwatch.steps
+    return partial(session.run, train_op, feed), watcher
 
 
-measure.report_adapter(time_steps, 0.02, steps=(25, 25, 61))
+measure.report_adapter(measure.timer_of(step_of), 0.02, steps=(25, 25, 61), graph_step=step_of)
