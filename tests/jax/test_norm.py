@@ -77,6 +77,18 @@ def test_no_other_norm_is_taken_though_it_has_the_name_or_the_value(clip):
     assert list(followed(step_with(decoys, clip))) == [0, 3]
 
 
+def test_beside_clipping_by_hand_no_larger_number_is_taken():
+    def metrics(raw, clipped, params):
+        return norm_of(raw) ** 2, 100 * norm_of(raw) / norm_of(params), norm_of(raw)
+
+    norms = followed(step_with(metrics, by_hand, 0.1))
+    assert norms == pytest.approx(true_norms(Problem(clip_norm=0.1)), 1e-4)
+
+
+def test_nor_is_one_layers_norm():
+    assert list(followed(step_with(lambda raw, *_: norm_of(raw["output"]), by_hand, 0.1))) == [0, 3]
+
+
 @pytest.mark.parametrize("options", [{"replay": False}, {"kinds": ["weights", "activations"]}])
 @pytest.mark.parametrize("metrics", [as_in_maxtext, lambda raw, *_: {"l2_grads": norm_of(raw)}])
 def test_where_no_gradients_are_read_it_goes_by_its_name(metrics, options):

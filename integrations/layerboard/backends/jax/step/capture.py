@@ -11,7 +11,7 @@ from layerboard.backends.jax.step.evaluation import Node
 from layerboard.backends.jax.step.forward import Forward
 from layerboard.backends.jax.step.inventory import Inventory, name_of
 from layerboard.backends.jax.step.marks import LossLabel, ModuleLabel
-from layerboard.backends.jax.step.norms import lineage_of
+from layerboard.backends.jax.step.norms import is_whole_norm, lineage_of
 from layerboard.backends.jax.step.trace import Tensor, Trace
 from layerboard.backends.jax.step.trees import Keys, Path
 from layerboard.backends.jax.step.updates import Updates
@@ -62,6 +62,9 @@ def capture(trace: Trace, session: Session) -> Captured:
     roots, clipped = lineage_of(trace.graph)
     norm_keys = [keys for keys, node in trace.scalars.items() if node in roots]
     is_clipped = not clipped.isdisjoint(updates.gradients.values())
+    if is_clipped:  # so a sample does not know the true value
+        count = sum(each is not None for each in updates.gradients.values())
+        norm_keys = [x for x in norm_keys if is_whole_norm(trace.scalars[x], roots, count)]
     gradients = updates.gradients if session.wants("gradients") else {}
     return Captured(
         Shown(inventory, loss_keys, norm_keys, is_clipped, origin, returns_gradients),

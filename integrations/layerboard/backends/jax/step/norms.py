@@ -21,6 +21,7 @@ from layerboard.tensors import Pending, Scalar
 # As MaxText and big_vision have it, beside the names that the core knows.
 _NAME = re.compile(r"(learning/)?(?P<raw>raw_|unclipped_|pre_?clip_)?(?P<rest>.*)", re.DOTALL)
 _OTHER_NAMES = ("l2_grad", "l2_grads")
+_ROOTS = ("sqrt", "pow")
 # A replay may round differently from the real step.
 _TOLERANCE = 0.02
 
@@ -43,11 +44,21 @@ def lineage_of(graph: Evaluation) -> Lineage:
         is_capped = (of_plain or of_root) and node.operation in ("min", "clamp")
         if of_clipped or is_capped or (of_plain and of_root):
             clipped.add(node)
-        elif of_root or (of_plain and node.operation in ("sqrt", "pow")):
+        elif of_root or (of_plain and node.operation in _ROOTS):
             roots.add(node)
         elif of_plain:
             plain.add(node)
     return found
+
+
+def is_whole_norm(node: Node, roots: Collection[Node], gradients: int) -> bool:
+    """Whether it is a root itself, and of so many gradients."""
+    while node.mark or node.operation in ("copy", "convert_element_type", "stop_gradient"):
+        node = node.parents[0]
+    if node.operation not in _ROOTS or any(each in roots for each in node.parents):
+        return False
+    sources = node.ancestors(lambda each: not each.is_backward)
+    return sum(each.is_backward for each in sources) >= gradients
 
 
 def keys_of_named_norm(candidates: Collection[Keys]) -> Keys | None:
