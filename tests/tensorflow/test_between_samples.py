@@ -1,5 +1,7 @@
 """What is followed in every step of a tape's loop, and that no step waits for it."""
 
+from itertools import product
+
 import keras
 import numpy as np
 import pytest
@@ -66,6 +68,10 @@ def followed(make, mode, clip=None, steps=12, wrapped=False, **options):
     return list(norms)
 
 
+def sampled(tag):
+    return layerboard.read("run").stats[tag].steps.tolist()
+
+
 def by_norm(gradients):
     return tf.clip_by_global_norm(gradients, 0.01)
 
@@ -110,20 +116,48 @@ class TestNorm:
         steps = followed(linear, mode, steps=110, every=None, budget=None)
         assert steps == [*OPENING, *range(100, 110 if fits and mode is not tf.function else 101)]
 
-    def test_the_rows_of_a_table_are_summed_first(self, monkeypatch):
-        monkeypatch.setattr(Budget, "allows_every_step", lambda *_: True)
-        table = keras.layers.Embedding(5, 2, name="table")
-        model, optimizer = keras.Sequential([keras.Input((4,)), table]), keras.optimizers.SGD()
+    @each_mode
+    def test_the_loops_clipping_comes_before_the_optimizers(self, mode):
+        assert followed(lambda: linear(global_clipnorm=0.001), mode, by_norm) == list(range(12))
 
+    @each_mode
+    def test_the_limit_may_be_a_variable(self, mode):
+        limit = keras.Variable(0.01)
+        assert followed(linear, mode, lambda x: tf.clip_by_global_norm(x, limit)) == list(range(12))
+
+    @each_keras
+    @pytest.mark.parametrize(
+        ("mode", "source"),
+        [("eager", "own"), *product(MODES, ["loop", "optimizer"])],
+    )
+    def test_a_tables_repeated_rows_are_summed_first(self, library, mode, source, monkeypatch):
+        monkeypatch.setattr(Budget, "allows_every_step", lambda *_: True)
+        model = library.Sequential([library.Input((4,)), library.layers.Embedding(5, 2)])
+        optimizer = library.optimizers.SGD(global_clipnorm=1 if source == "optimizer" else None)
+
+        @MODES[mode]
         def step():
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(model(tf.constant([[1, 1, 1, 3]])))
-            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+            gradients = tape.gradient(loss, model.weights)
+            gradients = by_norm(gradients)[0] if source == "loop" else gradients
+            optimizer.apply_gradients(zip(gradients, model.weights, strict=True))
 
         with watch(model, optimizer, logdir="run", strict=True, budget=None):
             for _ in range(104):
                 step()
         assert scalars_of(layerboard.read("run"), NORM)[103] == pytest.approx(20**0.5)
+
+    @each_mode
+    def test_a_spike_in_it_alone_sets_off_a_burst_at_once(self, mode):
+        model, optimizer = linear()
+        factor = tf.Variable(1.0)
+        step = mode(step_of(model, optimizer, lambda some: by_norm([factor * x for x in some])))
+        with watch(model, optimizer, logdir="run", strict=True, budget=None):
+            for at in range(120):
+                factor.assign(1000 if at == 110 else 1)
+                step(Y)
+        assert sampled("output/activations")[len(OPENING) :] == [100, 113, 114, 115, 117]
 
     @each_mode
     def test_two_optimizers_norms_are_joined(self, mode):
@@ -135,6 +169,34 @@ class TestNorm:
                 expected[at] = np.hypot(true_norm(a), true_norm(b, 2 * Y))
                 steps[0](Y), steps[1](2 * Y)
         assert scalars_of(layerboard.read("run"), NORM) == pytest.approx(expected, rel=1e-4)
+
+
+class TestSeveralOptimizers:
+    def train(self, mode, count, factor):
+        """The last network's targets are multiplied at step 110."""
+        models, optimizers = zip(*(linear() for _ in range(count)), strict=True)
+        steps, expected = list(map(mode, map(step_of, models, optimizers))), {}
+        with watch(dict(zip("abc", models, strict=False)), optimizers, logdir="run", budget=None):
+            for at in range(180):
+                expected[at] = true_norm(models[-1])
+                for number, step in enumerate(steps):
+                    step(Y * np.float32(factor if (at, number) == (110, 0) else 1))
+        return expected
+
+    @each_mode
+    def test_a_spike_in_the_first_ones_loss_sets_off_a_burst_at_once(self, mode):
+        self.train(mode, 2, 9)
+        assert sampled("a.output/activations")[len(OPENING) :][:4] == [100, 113, 114, 115]
+
+    @each_mode
+    def test_the_search_for_a_nan_keeps_the_steps_apart(self, mode):
+        with pytest.warns(layerboard.LayerboardWarning, match="non-finite"):
+            expected = self.train(mode, 3, np.inf)
+        stats = layerboard.read("run").stats
+        assert stats["c.output/weights"].steps[-1] == 180
+        norms = np.hypot(*(stats[f"c.output/{x}/gradients"].norm for x in ("weights", "biases")))
+        steps = stats["c.output/weights/gradients"].steps
+        assert norms == pytest.approx([expected[each] for each in steps], rel=1e-3)
 
 
 class TestOnADevice:
@@ -156,7 +218,11 @@ class TestOnADevice:
                 losses.append(loss), norms.append(norm)
                 if at % 30 == 29:
                     watcher.log(twice=2 * loss)
-            assert reads == []
+            # A graph's numbers are handed over in bunches.
+            assert set(reads) <= (
+                {"layerboard.backends.tensorflow.gate"} if how == "function" else set()
+            )
+            assert len(reads) < 20
         run = layerboard.read("run")
         assert run.scalars["layerboard/loss"].values == pytest.approx(np.array(losses))
         assert run.scalars[NORM].values == pytest.approx(np.array(norms), rel=1e-5)
@@ -175,7 +241,10 @@ class TestOnADevice:
                 step(Y)
         operations = step.get_concrete_function(Y).graph.get_operations()
         on_host = {each for each in operations if each.device.endswith("CPU:0")}
-        sources = {x.op for each in on_host for x in each.inputs if x.dtype != tf.resource}
+        sources = {x for each in on_host for x in each.control_inputs}
+        for each in on_host:  # a branch's inputs cross only if it is taken
+            needed = each.inputs[:1] if each.type == "If" else each.inputs
+            sources |= {x.op for x in needed if x.dtype != tf.resource}
         assert (sources <= on_host) == on_device
 
     @each_mode

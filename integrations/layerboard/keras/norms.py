@@ -33,7 +33,7 @@ class StepNorms(taps.Listener):
             with norms.hearing():
                 earlier = norms.latest()
                 yield
-                self._found = list(filter(self._engine.has_value, norms.take_since(earlier)))
+                self._found = norms.take_since(earlier, self._engine.has_value)
         else:
             with taps.tapping([self], watched.library, watched.optimizers.all):
                 yield

@@ -10,7 +10,7 @@ from layerboard.keras_common.updates import Loop, Site, Update
 from layerboard.session.session import Session
 from layerboard.tensors import Pending
 
-# A bunch has at most so many updates. It ends at a loss that is so many times the recent ones.
+# A bunch has at most so many updates. It ends at a loss or a norm of so many times the recent ones.
 MOST_NOTED, _LEAP = 64, 1.5
 # A loss on a device cannot be looked at, so there a bunch ends after this long.
 _SECONDS_ON_DEVICE = 0.25
@@ -31,16 +31,17 @@ class Bunches:
         # How many more updates Python may only note, and those that it has.
         self.quiet = 0
         self._noted: list[Update] = []
-        self._largest_loss = 0.0
+        # A loss and a norm of this size end a bunch. They follow the numbers down.
+        self.bounds = [math.ulp(1.0)] * 2
+        # After one has, each update is counted at once up to this step.
+        self._urgent_until = 0
+        self.is_on_device = False
         self._most, self._counted_at = MOST_NOTED, time.monotonic()
-
-    @property
-    def bound(self) -> float:
-        """A loss of this size ends a bunch."""
-        return _LEAP * self._largest_loss or math.ulp(1.0)
 
     def room(self) -> int:
         """How many updates may only be noted. Call it when all so far have been counted."""
+        if self._loop.step < self._urgent_until:
+            return 0
         return min(self._loop.steps_until_due(), self._most) - 1
 
     def hand_over(self) -> None:
@@ -76,8 +77,7 @@ class Bunches:
     def after(self, update: Update, is_begun: bool, replayed: bool = False) -> None:
         if not is_begun:
             self._noted.append(update)
-            is_usual = type(update.loss) is not float or abs(update.loss) < self.bound
-            self.quiet = self.quiet - 1 if is_usual else 0
+            self.quiet = 0 if self._leaps(update) else self.quiet - 1
         else:
             self.count([update], begun=1, replayed=replayed)
             self.plan()
@@ -89,10 +89,21 @@ class Bunches:
                 self._loop.before(update.site, None, is_latest=at == len(updates) - 1)
             self._loop.after(update, replayed)
         self._loop.report()
-        # The bound follows the losses down, so that it takes a leap to pass it.
-        finite = [abs(x.loss) for x in updates if type(x.loss) is float and math.isfinite(x.loss)]
-        self._largest_loss = max([*finite, self._largest_loss * 0.99 ** len(updates)])
+        if any(map(self._leaps, updates)):
+            self._urgent_until = self._loop.next_step
+        for at, numbers in enumerate(([x.loss for x in updates], [x.norm for x in updates])):
+            sizes = [abs(x) for x in numbers if type(x) is float and math.isfinite(x)]
+            self.bounds[at] = max(
+                _LEAP * max(sizes, default=0), self.bounds[at] * 0.99 ** len(updates), math.ulp(1.0)
+            )
         began, self._counted_at = self._counted_at, time.monotonic()
-        if isinstance(updates[-1].loss, Pending):
+        if self.is_on_device or isinstance(updates[-1].loss, Pending):
             per_second = len(updates) / max(self._counted_at - began, 1e-6)
             self._most = min(math.ceil(per_second * _SECONDS_ON_DEVICE), MOST_NOTED)
+
+    def _leaps(self, update: Update) -> bool:
+        """A NaN does too."""
+        loss, norm = update.loss, update.norm
+        if type(loss) is float and not abs(loss) < self.bounds[0]:
+            return True
+        return type(norm) is float and not norm < self.bounds[1]

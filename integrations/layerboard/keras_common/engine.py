@@ -154,6 +154,10 @@ class Engine:
     def total_norm(self, gradients: Sequence[Any]) -> Any:
         raise NotImplementedError
 
+    def with_rows_summed(self, norm: Any, sparse: Sequence[Any]) -> Any:
+        """A norm that has taken the values of these sparse gradients as they are, put right."""
+        raise NotImplementedError
+
     def has_value(self, tensor: Any) -> bool:
         """False for one that is only being traced."""
         return True

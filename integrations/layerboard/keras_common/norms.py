@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class Clipping(NamedTuple):
     """One clipping by the global norm."""
 
     norm: Any
+    # The sparse gradients, in which it has counted a row that repeats as several.
+    sparse: Sequence[Any]
     # Only for `tf.clip_by_global_norm`: its limit, its first result and the number of results.
     limit: Any = None
     first: weakref.ref[Any] | None = None
@@ -86,11 +88,12 @@ class Norms:
     def latest(self) -> Clipping | None:
         return _thread.clippings[-1] if _thread.clippings else None
 
-    def take_since(self, earlier: Clipping | None) -> list[Any]:
+    def take_since(self, earlier: Clipping | None, is_usable: Callable[[Any], bool]) -> list[Any]:
         """The norms of this thread's clippings after that one."""
         clippings, norms = _thread.clippings, []
         while clippings and clippings[-1] is not earlier:
-            norms.append(clippings.pop().norm)
+            if is_usable((clipping := clippings.pop()).norm):
+                norms.append(self._true_norm(clipping))
         return norms
 
     def before_update(
@@ -99,7 +102,7 @@ class Norms:
         """That of the user's `clipping`, or else our own if it fits the budget, or else None."""
         if clipping:
             self.own.fits = False
-            return self._unscaled(clipping.norm, optimizer)
+            return self._unscaled(self._true_norm(clipping), optimizer)
         return self._computed(gradients, optimizer) if self.own.fits else None
 
     def timed(self, gradients: Sequence[Any], optimizer: Any = None) -> Any:
@@ -119,6 +122,10 @@ class Norms:
         """Given that of each optimizer."""
         skips_overflow = self._watched.optimizers.scales_dynamically
         return combined(partial(_joined, skips_overflow), *norms) if norms else None
+
+    def _true_norm(self, clipping: Clipping) -> Any:
+        norm, sparse = clipping[:2]
+        return self._engine.with_rows_summed(norm, sparse) if sparse else norm
 
     def _computed(self, gradients: Sequence[Any], optimizer: Any) -> Any:
         """With the `optimizer` that is about to get them, whose loss scale they may carry."""
@@ -140,20 +147,26 @@ def _present(gradients: Sequence[Any]) -> list[Any]:
     return [each for each in gradients if each is not None]
 
 
+def _sparse(gradients: Sequence[Any]) -> list[Any]:
+    return [each for each in gradients if type(each).__name__ == "IndexedSlices"]
+
+
 def _tap_clipping(original: taps.Method) -> taps.Method:
     def clip_by_global_norm(t_list: Any, clip_norm: Any, *args: Any, **kwargs: Any) -> Any:
         clipped, norm = original(t_list, clip_norm, *args, **kwargs)
         if results := _present(clipped):
             first = weakref.ref(results[0])
-            _thread.clippings.append(Clipping(norm, clip_norm, first, len(results)))
+            _thread.clippings.append(
+                Clipping(norm, _sparse(t_list), clip_norm, first, len(results))
+            )
         return clipped, norm
 
     return clip_by_global_norm
 
 
 def _tap_norm(original: taps.Method) -> taps.Method:
-    def global_norm(*args: Any, **kwargs: Any) -> Any:
-        _thread.clippings.append(Clipping(norm := original(*args, **kwargs)))
+    def global_norm(gradients: Any) -> Any:
+        _thread.clippings.append(Clipping(norm := original(gradients), _sparse(gradients)))
         return norm
 
     return global_norm

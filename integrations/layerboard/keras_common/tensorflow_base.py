@@ -79,6 +79,10 @@ class TensorFlowBase(Engine):
     def total_norm(self, gradients: Sequence[Any]) -> Any:
         return total_norm(gradients)
 
+    def with_rows_summed(self, norm: Any, sparse: Sequence[Any]) -> Any:
+        counted, true = total_norm([each.values for each in sparse]), total_norm(sparse)
+        return tf.sqrt(tf.maximum(tf.cast(norm, tf.float32) ** 2 - counted**2, 0.0) + true**2)
+
     def has_value(self, tensor: Any) -> bool:
         is_sparse = isinstance(tensor, tf.IndexedSlices)
         return not tf.is_symbolic_tensor(tensor.values if is_sparse else tensor)

@@ -187,7 +187,8 @@ class Follower:
         clipping = self._norms.clipping_behind(given.gradients)
         if self._wants_pass():
             tensors, traced = self._passes.take(optimizer, given)
-            seen = tensors._replace(clipping=clipping and (clipping.norm, clipping.limit)), traced
+            clipped_by = clipping and (clipping.norm, tf.convert_to_tensor(clipping.limit))
+            seen = tensors._replace(clipping=clipped_by), traced
         else:
             self._passes.drop()
         return Call(site, given.gradients, loss, clipping, seen)
@@ -199,7 +200,7 @@ class Follower:
             norm = norms.before_update(optimizer, call.gradients, call.clipping)
         earlier, result = norms.latest(), run()
         with self.guard:
-            norm = next(iter(norms.take_since(earlier)), norm)
+            norm = self._norm_after(norm, earlier, self.engine.has_value)
             loss = None if call.loss is None else number_in(call.loss)
             update = Update(call.site, loss, None if norm is None else number_in(norm))
             self.bunches.after(update, is_begun)
@@ -218,10 +219,17 @@ class Follower:
         earlier, result = norms.latest(), run()
         with self.guard:
             graph = tf.compat.v1.get_default_graph()  # a loss scaler clips inside a branch
-            norm = next((x for x in norms.take_since(earlier) if x.graph is graph), norm)
+            norm = self._norm_after(norm, earlier, lambda each: each.graph is graph)
             if sent is not None:
                 graphs.end(sent, Update(site, call.loss, norm, rate))
         return result
+
+    def _norm_after(
+        self, known: Any, earlier: Clipping | None, is_usable: Callable[[Any], bool]
+    ) -> Any:
+        """The one from before the update, or else the one that the optimizer has clipped by."""
+        inside = self._norms.take_since(earlier, is_usable)
+        return inside[0] if known is None and inside else known
 
     def _new_graphs(self) -> Graphs:
         with self.engine.untraced():

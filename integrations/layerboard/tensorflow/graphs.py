@@ -13,7 +13,9 @@ from layerboard.keras_common.tape_passes import Tensors, Traced
 from layerboard.keras_common.updates import Loop, Site, Update
 from layerboard.session.session import Session
 
-_NO_PLAN = Plan(MOST_NOTED, math.inf)
+# A row has an update's loss, norm and rate.
+_WIDTH = 3
+_NO_PLAN = Plan(MOST_NOTED, [math.inf] * _WIDTH)
 
 
 class Graphs:
@@ -29,7 +31,7 @@ class Graphs:
     ) -> None:
         self._loop, self._bunches, self._on_hand_over = loop, bunches, on_hand_over
         self._guard = session.notices.guard("follow a training step")
-        self._gate = Gate(len(Update._fields) - 1, device)
+        self._gate = Gate(_WIDTH, device)
         self.is_closed = self.is_calling = False
         # For each place in a graph: its site, and which of an update's numbers it has.
         self._places: list[tuple[Site, list[bool]]] = []
@@ -40,6 +42,7 @@ class Graphs:
         # Even a branch that is never taken would cost a graph more than the budget allows.
         loop.norms.own.fits = False
         bunches.graphs, bunches.quiet = self, 0
+        bunches.is_on_device = not self._gate.is_on_host
         bunches.plan()
 
     def begin(self, site: Site, gradients: Any, tensors: Tensors, traced: Traced) -> Any:
@@ -53,10 +56,10 @@ class Graphs:
         site, *numbers = update
         self._places.append((site, [each is not None for each in numbers]))
         row = [0.0 if each is None else each for each in numbers]
-        is_time = self._gate.note(len(self._places) - 1, row)
+        noted = self._gate.note(len(self._places) - 1, row)
         if site.is_last_replica:
             writes, self._writes = self._writes, []
-            self._gate.hand_over(is_time, _weakly(self._receive_rows), after=writes)
+            self._gate.hand_over(noted, _weakly(self._receive_rows), after=writes)
 
     def hand_over(self) -> None:
         if rows := self._gate.take_rows():
@@ -96,8 +99,10 @@ class Graphs:
         self._bunches.count(updates, begun)
 
     def _next_plan(self) -> Plan:
-        bunches, loop = self._bunches, self._loop
-        return Plan(bunches.room(), bunches.bound, loop.may_be_due())
+        is_due = self._loop.may_be_due()
+        return Plan(
+            0 if is_due else self._bunches.room(), [*self._bunches.bounds, math.inf], is_due
+        )
 
 
 def _weakly(method: Any, *first: Any) -> Callable[[Any], Any]:

@@ -23,9 +23,9 @@ _ARITHMETIC = frozenset(
 class Plan(NamedTuple):
     """What the graph is to do until Python next has a say."""
 
-    # It hands its rows over once it has so many, or once the first value of one is this large.
+    # It hands its rows over once it has so many, or once a value reaches its column's bound.
     rows: int
-    bound: float
+    bounds: Sequence[float]
     sends_tensors: bool = False
 
 
@@ -36,29 +36,38 @@ Row = tuple[int, Sequence[Scalar]]
 class Gate:
     """Keeps a row of `width` values for each time that the graph passes it.
 
-    The values stay on `device`. Unless that is the host, the graph decides by their count alone,
-    as anything else would make it wait.
+    The values stay on `device` until they are handed over. Unless that is the host, the graph goes
+    by their count alone: any edge from a device to the host waits for all that is queued there.
     """
 
     def __init__(self, width: int, device: str) -> None:
-        self._width, self._is_on_host = width, is_host(device)
-        self._device = _HOST if self._is_on_host else device
+        self._width, self.is_on_host = width, is_host(device)
+        self._device = _HOST if self.is_on_host else device
         # Bare resources, as a variable would be mirrored or tracked by any scope around us.
         with tf.init_scope():
             self._places = _Resource(_HOST, np.zeros(0))
+            # Those beyond the rows that have a place are stale.
             self._values = _Resource(self._device, np.zeros(0, np.float32))
-            self._plan = [_Resource(_HOST, x) for x in _arrays(Plan(0, 0, sends_tensors=True))]
+            first = Plan(0, [0] * width, sends_tensors=True)
+            self._plan = [_Resource(_HOST, each) for each in self._arrays(first)]
         self._limits, self._sends = self._plan
 
     def set_plan(self, plan: Plan) -> None:
-        for resource, value in zip(self._plan, _arrays(plan), strict=True):
+        for resource, value in zip(self._plan, self._arrays(plan), strict=True):
             resource.write(value)
 
     def take_rows(self) -> list[Row]:
-        """Call while no graph is running."""
-        if (places := np.asarray(self._places.read())).size:
-            self._places.write(places[:0])
-        return self._rows_of(places)
+        """Call while no graph is running. This does not wait for the device."""
+        if not (places := np.asarray(self._places.read())).size:
+            return []
+        self._places.write(places[:0])
+        if self.is_on_host:
+            return self._rows(places, self._values.read().numpy().tolist())
+        is_ready, fetch = start_copy([self._values.read()])
+        count = len(places) * self._width
+        return self._rows(
+            places, [Pending(is_ready, partial(_item, fetch, x)) for x in range(count)]
+        )
 
     def send(self, receive: Callable[[Any], None], tensors: Any, needed: Any) -> Any:
         """Call `receive(tensors)` if the plan says so. Returns when it has.
@@ -86,54 +95,57 @@ class Gate:
             lambda: tf.constant(False),
         )
 
-    def note(self, place: int, values: Sequence[Any]) -> Any:
-        """Adds a row. Returns whether it is time to `hand_over`."""
-        places = self._places.read()
-        # Python empties the values, and only the places tell the graph when it has.
-        with tf.device(self._device), tf.control_dependencies([places]):
-            row = [tf.cast(each, tf.float32) for each in values]
-            written = self._values.write(tf.concat([self._values.read(), row], 0))
-        with tf.device(_HOST), tf.control_dependencies([written]):
+    def note(self, place: int, row: Sequence[Any]) -> tuple[Any, Any]:
+        """Adds a row. Returns whether it is time to `hand_over`, and the values for that."""
+        with tf.device(_HOST):
+            places = self._places.read()
+            kept = tf.size(places) * self._width
             places = tf.concat([places, [place]], 0)
-            with tf.control_dependencies([self._places.write(places)]):
-                first = tf.abs(row[0]) if self._is_on_host else 0.0
-                reached = [tf.cast(each, tf.float64) for each in (tf.size(places), first)]
-                return tf.logical_not(tf.reduce_all(tf.less(reached, self._limits.read()), 0))
+            self._places.write(places)
+        with tf.device(self._device):
+            row = tf.stack([tf.cast(each, tf.float32) for each in row])
+            values = tf.concat([self._values.read()[:kept], row], 0)
+            self._values.write(values)
+        with tf.device(_HOST):
+            reached = tf.cast([tf.size(places)], tf.float64)
+            if self.is_on_host:
+                reached = tf.concat([reached, tf.cast(tf.abs(row), tf.float64)], 0)
+            return tf.logical_not(tf.reduce_all(tf.less(reached, self._limits.read()), 0)), values
 
     def hand_over(
-        self, is_time: Any, receive: Callable[[list[Row]], Plan], after: Sequence[Any]
+        self, noted: tuple[Any, Any], receive: Callable[[list[Row]], Plan], after: Sequence[Any]
     ) -> None:
-        """If it `is_time`, call `receive(rows)` for the next plan."""
+        """If it is time, wait for the operations `after`, and call `receive` for the next plan."""
 
-        def in_python(places: Any) -> Any:
-            plan = receive(self._rows_of(places.numpy()))
+        def in_python(places: Any, values: Any) -> Any:
+            plan = receive(self._rows(places.numpy(), values.numpy().tolist()))
             # Were the graph to write a constant, it would take the places for always empty.
-            return np.zeros(0), *_arrays(plan)
+            return np.zeros(0), *self._arrays(plan)
 
         def call() -> Any:
-            resources = self._places, *self._plan
-            values = tf.py_function(in_python, [self._places.read()], [x.dtype for x in resources])
-            with tf.control_dependencies(list(map(_Resource.write, resources, values))):
+            resources, given = (self._places, *self._plan), [self._places.read(), values]
+            results = tf.py_function(in_python, given, [each.dtype for each in resources])
+            with tf.control_dependencies(list(map(_Resource.write, resources, results))):
                 return tf.constant(True)
 
-        with tf.device(_HOST), tf.control_dependencies(after):
+        is_time, values = noted
+        # An input of a branch leaves its device only if the branch is taken.
+        with tf.device(self._device), tf.control_dependencies(after):
+            values = tf.identity(values)
+        with tf.device(_HOST):
             tf.cond(is_time, call, lambda: tf.constant(False))
 
-    def _rows_of(self, places: Any) -> list[Row]:
-        if not places.size:
-            return []
-        tensor, width = self._values.read(), self._width
-        self._values.write(np.zeros(0, np.float32))
-        if self._is_on_host:
-            values: list[Scalar] = tensor.numpy().tolist()
-        else:
-            is_ready, fetch = start_copy([tensor])
-            values = [Pending(is_ready, partial(_item, fetch, at)) for at in range(len(tensor))]
+    def _rows(self, places: Any, values: Sequence[Scalar]) -> list[Row]:
+        width = self._width
         return [(int(x), values[at * width : (at + 1) * width]) for at, x in enumerate(places)]
+
+    def _arrays(self, plan: Plan) -> list[Any]:
+        limits = [plan.rows, *(plan.bounds if self.is_on_host else ())]
+        return [np.array(limits, float), np.array(plan.sends_tensors)]
 
 
 def hold_writes_until(tensor: Any) -> list[Any]:
-    """Have the writes that were made after this tensor wait for it. Returns them.
+    """Have the later operations that may write to a variable wait for this. Returns them.
 
     `tf.control_dependencies` would hold every operation, which keeps TensorFlow from merging them.
     """
@@ -164,10 +176,6 @@ class _Resource:
     def write(self, value: Any) -> Any:
         with tf.device(self._device):
             return tf.raw_ops.AssignVariableOp(resource=self._handle, value=value)
-
-
-def _arrays(plan: Plan) -> list[Any]:
-    return [np.array(plan[:2], float), np.array(plan.sends_tensors)]
 
 
 def _item(fetch: Callable[[], list[Any]], at: int) -> float:
