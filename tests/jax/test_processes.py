@@ -1,6 +1,5 @@
 """No process replays a step, and so its collectives, unless all do."""
 
-import socket
 import sys
 import types
 
@@ -9,13 +8,11 @@ import pytest
 from layerboard import LayerboardWarning
 from tests.jax.training import compare, parameters
 from tests.jax.two_processes import PROBLEM, step
-from tests.support.processes import python_processes
+from tests.support.processes import free_addresses, python_processes
 
 
 def test_two_processes_replay_together_or_not_at_all():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    (address,) = free_addresses(1)
     shared = {"JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     ranks = [shared | {"RANK": str(rank)} for rank in range(2)]
     outputs = python_processes(["-m", "tests.jax.two_processes", address], ranks)

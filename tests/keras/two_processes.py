@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 
 import numpy as np
 import pytest
@@ -15,15 +14,13 @@ from layerboard.session import voting
 from tests.keras.harness import batches, board, fit, network, python, state_of
 from tests.support.checks import assert_histogram, assert_identical, assert_logged
 from tests.support.problem import BATCH, Problem
+from tests.support.processes import free_addresses
 
 PLAIN, STEPS = Problem(), 2
 
 
 def run_two_processes(framework):
-    with socket.socket() as one, socket.socket() as other:
-        one.bind(("127.0.0.1", 0))
-        other.bind(("127.0.0.1", 0))
-        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, other)]
+    addresses = free_addresses(2)
     script = "from tests.keras.two_processes import train; train({!r}, {}, {})"
     environment = {"GLOO_SOCKET_IFNAME": "lo", "JAX_NUM_CPU_DEVICES": "1"}
     ranks = [python(script.format(framework, rank, addresses), **environment) for rank in (0, 1)]

@@ -98,6 +98,24 @@ class TestNorm:
 
         assert followed(make, mode, by_norm) == list(range(12))
 
+    @each_mode
+    def test_the_optimizer_may_clip_inside_a_loss_scaler(self, mode):
+        def make():
+            model, optimizer = linear(global_clipnorm=0.01)
+            return model, keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=64.0)
+
+        assert followed(make, mode) == list(range(12))
+
+    @each_mode
+    def test_or_after_accumulating(self, mode):
+        model, optimizer = linear(global_clipnorm=0.01, gradient_accumulation_steps=2)
+        step, expected = mode(step_of(model, optimizer)), {}
+        with watch(model, optimizer, logdir="run", strict=True, every=100):
+            for at in range(5):
+                expected[at] = true_norm(model, 2 * Y)
+                step(Y), step(3 * Y)
+        assert scalars_of(layerboard.read("run"), NORM) == pytest.approx(expected, rel=1e-4)
+
     def test_that_a_wrapped_step_returns(self):
         xla = tf.function(jit_compile=True)
         assert followed(linear, xla, by_norm, wrapped=True) == list(range(12))
@@ -169,6 +187,22 @@ class TestNorm:
                 expected[at] = np.hypot(true_norm(a), true_norm(b, 2 * Y))
                 steps[0](Y), steps[1](2 * Y)
         assert scalars_of(layerboard.read("run"), NORM) == pytest.approx(expected, rel=1e-4)
+
+
+@each_keras
+@pytest.mark.parametrize("how", ["eager", "function", "wrapped"])
+def test_a_rate_that_is_assigned_for_three_steps(library, how):
+    model, optimizer = linear(library)
+    with watch(model, optimizer, logdir="run", strict=True, budget=None) as watcher:
+        step = step_of(model, optimizer)
+        step = step if how == "eager" else tf.function(step)
+        step = watcher.wrap(step) if how == "wrapped" else step
+        for at in range(90):
+            optimizer.learning_rate = 0.0625 if 70 <= at < 73 else 0.015625
+            step(Y)
+    rates = scalars_of(layerboard.read("run"), "layerboard/learning_rate")
+    assert [rates[at] for at in (69, 70, 72, 73)] == [0.015625, 0.0625, 0.0625, 0.015625]
+    assert sampled("output/activations")[len(OPENING) :] == [71, 72, 73, 75, 87]
 
 
 class TestSeveralOptimizers:

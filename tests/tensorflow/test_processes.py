@@ -1,7 +1,9 @@
-"""A wrapped step is not replayed where its collectives might run on one process alone."""
+"""Jobs of several processes, none of which may be left waiting for another."""
 
+import json
 import sys
 import types
+from pathlib import Path
 
 import keras
 import pytest
@@ -11,6 +13,7 @@ import layerboard
 from layerboard import LayerboardWarning
 from layerboard.tensorflow import watch
 from tests.support.problem import Problem
+from tests.support.processes import free_addresses, python_processes
 from tests.tensorflow.training import build, step_of
 
 
@@ -32,3 +35,14 @@ def test_there_is_no_replay_in_a_job_whose_ranks_cannot_be_asked(monkeypatch):
             wrapped(*problem.batch(at))
     assert len(calls) == 2
     assert layerboard.read("run").stats["hidden/weights/updates"].steps.tolist() == [0, 1]
+
+
+def test_a_spike_on_one_of_two_workers_holds_up_neither():
+    cluster = {"worker": free_addresses(2)}
+    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": at}} for at in range(2)]
+    script = Path(__file__).with_name("two_workers.py")
+    outputs = python_processes([script], [{"TF_CONFIG": json.dumps(each)} for each in tasks])
+    assert all("trained" in each for each in outputs)
+    run = layerboard.read("run")
+    assert run.scalars["layerboard/loss"].steps.tolist() == list(range(120))
+    assert 100 in run.stats["output/activations"].steps

@@ -30,10 +30,8 @@ class StepNorms(taps.Listener):
         norms, watched, self._found = self._norms, self._watched, []
         self._is_sampled = is_sampled
         if norms.optimizers_clip:
-            with norms.hearing():
-                earlier = norms.latest()
+            with norms.hearing(), norms.telling(self._found.append, eager=True):
                 yield
-                self._found = norms.take_since(earlier, self._engine.has_value)
         else:
             with taps.tapping([self], watched.library, watched.optimizers.all):
                 yield

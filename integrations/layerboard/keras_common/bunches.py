@@ -10,7 +10,7 @@ from layerboard.keras_common.updates import Loop, Site, Update
 from layerboard.session.session import Session
 from layerboard.tensors import Pending
 
-# A bunch has at most so many updates. It ends at a loss or a norm of so many times the recent ones.
+# A bunch has at most so many updates, and ends at a number of so many times the recent ones.
 MOST_NOTED, _LEAP = 64, 1.5
 # A loss on a device cannot be looked at, so there a bunch ends after this long.
 _SECONDS_ON_DEVICE = 0.25
@@ -31,8 +31,8 @@ class Bunches:
         # How many more updates Python may only note, and those that it has.
         self.quiet = 0
         self._noted: list[Update] = []
-        # A loss and a norm of this size end a bunch. They follow the numbers down.
-        self.bounds = [math.ulp(1.0)] * 2
+        # A loss, a norm and a rate of these sizes end a bunch. They follow the numbers down.
+        self.bounds = [math.ulp(1.0)] * 3
         # After one has, each update is counted at once up to this step.
         self._urgent_until = 0
         self.is_on_device = False
@@ -40,7 +40,9 @@ class Bunches:
 
     def room(self) -> int:
         """How many updates may only be noted. Call it when all so far have been counted."""
-        if self._loop.step < self._urgent_until:
+        # Workers agree on the schedule step by step, and would end their bunches differently.
+        is_agreed = not (self._session.ranks.is_alone or self._session.options.every)
+        if is_agreed or self._loop.step < self._urgent_until:
             return 0
         return min(self._loop.steps_until_due(), self._most) - 1
 
@@ -76,6 +78,7 @@ class Bunches:
 
     def after(self, update: Update, is_begun: bool, replayed: bool = False) -> None:
         if not is_begun:
+            update = Update(update.site, update.loss, update.norm, self._loop.rates.copied())
             self._noted.append(update)
             self.quiet = 0 if self._leaps(update) else self.quiet - 1
         else:
@@ -91,7 +94,7 @@ class Bunches:
         self._loop.report()
         if any(map(self._leaps, updates)):
             self._urgent_until = self._loop.next_step
-        for at, numbers in enumerate(([x.loss for x in updates], [x.norm for x in updates])):
+        for at, numbers in enumerate(zip(*map(_numbers, updates), strict=True)):
             sizes = [abs(x) for x in numbers if type(x) is float and math.isfinite(x)]
             self.bounds[at] = max(
                 _LEAP * max(sizes, default=0), self.bounds[at] * 0.99 ** len(updates), math.ulp(1.0)
@@ -103,7 +106,11 @@ class Bunches:
 
     def _leaps(self, update: Update) -> bool:
         """A NaN does too."""
-        loss, norm = update.loss, update.norm
-        if type(loss) is float and not abs(loss) < self.bounds[0]:
-            return True
-        return type(norm) is float and not norm < self.bounds[1]
+        for number, bound in zip(_numbers(update), self.bounds):  # noqa: B905
+            if type(number) is float and not abs(number) < bound:
+                return True
+        return False
+
+
+def _numbers(update: Update) -> tuple[object, ...]:
+    return update.loss, update.norm, next(iter(update.rates.values()), None)

@@ -35,6 +35,11 @@ class Clipping(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.clippings: deque[Clipping] = deque(maxlen=8)
+        # While there is one, it gets them instead.
+        self.listener: Callable[[Clipping], None] | None = None
+
+    def tell(self, clipping: Clipping) -> None:
+        (self.listener or self.clippings.append)(clipping)
 
 
 _thread = _Thread()
@@ -85,16 +90,20 @@ class Norms:
                     return each
         return None
 
-    def latest(self) -> Clipping | None:
-        return _thread.clippings[-1] if _thread.clippings else None
+    @contextlib.contextmanager
+    def telling(self, on_norm: Callable[[Any], None], eager: bool) -> Iterator[None]:
+        """Of each norm that is clipped by in this context. With `eager`, only if it has a value."""
 
-    def take_since(self, earlier: Clipping | None, is_usable: Callable[[Any], bool]) -> list[Any]:
-        """The norms of this thread's clippings after that one."""
-        clippings, norms = _thread.clippings, []
-        while clippings and clippings[-1] is not earlier:
-            if is_usable((clipping := clippings.pop()).norm):
-                norms.append(self._true_norm(clipping))
-        return norms
+        def listener(clipping: Clipping) -> None:
+            with self._watched.notices.guard("follow the gradient's norm"):
+                if not eager or self._engine.has_value(clipping.norm):
+                    on_norm(self._true_norm(clipping))
+
+        outer, _thread.listener = _thread.listener, listener
+        try:
+            yield
+        finally:
+            _thread.listener = outer
 
     def before_update(
         self, optimizer: Any, gradients: Sequence[Any], clipping: Clipping | None
@@ -139,6 +148,8 @@ class Norms:
 
 
 def _joined(skips_overflow: bool, *norms: float) -> float | None:
+    if any(each < 0 for each in norms):  # from a graph whose optimizer has not clipped
+        return None
     norm = math.hypot(*norms)
     return None if skips_overflow and not math.isfinite(norm) else norm
 
@@ -156,9 +167,7 @@ def _tap_clipping(original: taps.Method) -> taps.Method:
         clipped, norm = original(t_list, clip_norm, *args, **kwargs)
         if results := _present(clipped):
             first = weakref.ref(results[0])
-            _thread.clippings.append(
-                Clipping(norm, _sparse(t_list), clip_norm, first, len(results))
-            )
+            _thread.tell(Clipping(norm, _sparse(t_list), clip_norm, first, len(results)))
         return clipped, norm
 
     return clip_by_global_norm
@@ -166,7 +175,7 @@ def _tap_clipping(original: taps.Method) -> taps.Method:
 
 def _tap_norm(original: taps.Method) -> taps.Method:
     def global_norm(gradients: Any) -> Any:
-        _thread.clippings.append(Clipping(norm := original(gradients), _sparse(gradients)))
+        _thread.tell(Clipping(norm := original(gradients), _sparse(gradients)))
         return norm
 
     return global_norm

@@ -1,7 +1,6 @@
 """The learning rates of every step, mostly without asking the device."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from layerboard.keras_common.engine import Engine, Totals, when_read
@@ -40,7 +39,7 @@ class Rates:
         self._optimizers = list(map(unwrapped, watched.optimizers.all))
         self.names = numbered(type(each).__name__ for each in self._optimizers)
         self._sources: list[Any] = []
-        self._copy: Callable[[], Totals] | None = None
+        self._copiers: list[Callable[[], Totals]] = []
         self._tabulate: Callable[[range], list[float]] | None = None
         self._table: dict[int, float] = {}
         # How far the schedule's iterations are ahead of the batches.
@@ -58,12 +57,8 @@ class Rates:
         if list(map(id, sources)) != list(map(id, self._sources)):
             self._follow(sources)
             is_sampled = True
-        if self._copy:
-            totals = self._copy()
-            self._latest = {
-                name: when_read(totals, partial(_item, totals, at))
-                for at, name in enumerate(self.names)
-            }
+        if self._copiers:
+            self._latest = self.copied()
         elif self._tabulate and is_sampled:
             optimizer = self._optimizers[0]
             with engine.reading(optimizer):
@@ -76,6 +71,10 @@ class Rates:
             read = self._optimizers if is_sampled else ()
             rates = zip(self.names, (rate_of(e, self._watched, engine) for e in read), strict=False)
             self._latest = {name: rate for name, rate in rates if rate is not None}
+
+    def copied(self) -> dict[str, Scalar]:
+        """The rates as they are now, if they are variables, which anyone may assign to."""
+        return {name: _only(copy()) for name, copy in zip(self.names, self._copiers)}  # noqa: B905
 
     def used_by(self, batch: int) -> dict[str, Scalar]:
         """For a batch of the execution that has just run."""
@@ -91,13 +90,13 @@ class Rates:
         return {self.names[0]: self._table[iteration]}
 
     def _follow(self, sources: list[Any]) -> None:
-        self._sources, self._table, self._copy, self._tabulate = sources, {}, None, None
+        self._sources, self._table, self._copiers, self._tabulate = sources, {}, [], None
         schedule = self._watched.library.optimizers.schedules.LearningRateSchedule
         if all(hasattr(each, "assign") for each in sources):
-            self._copy = self._engine.totals_reader(sources)
+            self._copiers = [self._engine.totals_reader([each]) for each in sources]
         elif len(sources) == 1 and isinstance(sources[0], schedule):
             self._tabulate = self._engine.tabulator(sources[0])
 
 
-def _item(totals: Totals, at: int) -> float:
-    return totals()[at]
+def _only(totals: Totals) -> Scalar:
+    return when_read(totals, lambda: totals()[0]) if hasattr(totals, "is_ready") else totals()[0]

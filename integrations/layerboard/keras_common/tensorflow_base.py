@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from layerboard.model.flow import TensorGraph
 
 # The bare operation takes a fraction of the time that the variables' own methods do.
 _read = tf.raw_ops.ReadVariableOp
+_STEPS = tf.TensorSpec([None], tf.int64)
 _print, _record_if = tf.print, tf.summary.record_if
 
 
@@ -133,13 +134,14 @@ class TensorFlowBase(Engine):
         return self.ranks.all_agree(True)
 
     def tabulator(self, schedule: Callable[[Any], Any]) -> Callable[[range], list[float]]:
-        @tf.function  # type: ignore[untyped-decorator]
         def mapped(steps: Any) -> Any:
             with tf.device("/cpu:0"), tf.summary.record_if(False):
                 rate = lambda step: tf.cast(schedule(step), tf.float32)  # noqa: E731
                 return tf.map_fn(rate, steps, fn_output_signature=tf.float32)
 
-        return lambda steps: mapped(tf.constant(list(steps), tf.int64)).numpy().tolist()
+        # Traced by hand, or TensorFlow would warn of retracing once a process has had a few models.
+        traced = cache(lambda: tf.function(mapped).get_concrete_function(_STEPS))
+        return lambda steps: traced()(tf.constant(list(steps), tf.int64)).numpy().tolist()
 
     def _selected(self, tensor: Any, mask: Any) -> Any:
         return (

@@ -1,7 +1,7 @@
 """Counting the steps of a loop that we do not control, and sampling those that are due."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,7 +40,8 @@ class Update(NamedTuple):
     loss: Scalar | None = None
     # Of its gradient, before any clipping.
     norm: Scalar | None = None
-    rate: Scalar | None = None
+    # Those that it has used, by name, where they are read with each update.
+    rates: Mapping[str, Scalar] = {}
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Loop:
         self._optimizers = watched.optimizers.all
         self._micro_batches = [micro_batches_of(each) for each in self._optimizers]
         self._total = partial(_total, self._micro_batches[0])
-        self._rates = Rates(watched, engine)
+        self.rates = Rates(watched, engine)
         self.norms = Norms(watched, engine, session)
         self._sizes: dict[int, int] = {}
         self._now, self._leaders_pause = _Step(), 0
@@ -141,8 +142,8 @@ class Loop:
             now.losses.append(update.loss)
         if update.norm is not None:
             now.norms[min(site.optimizers)] = update.norm
-        if update.rate is not None:
-            now.rates[self._rates.names[min(site.optimizers)]] = update.rate
+        if update.rates:
+            now.rates = {**now.rates, **update.rates}
         if not site.is_last_replica:
             return
         if now.parts and not replayed and self.norms.own.is_wanted(is_sampled=True):
@@ -179,7 +180,7 @@ class Loop:
                 is_whole = len(done.norms) == len(done.calls)
                 if is_whole and (norm := self.norms.of_step([*done.norms.values()])) is not None:
                     session.gradient_norm(step, norm)
-                if len(done.rates) == len(names := self._rates.names):
+                if len(done.rates) == len(names := self.rates.names):
                     session.rates(step, {each: done.rates[each] for each in names})
             session.end_step(ended[-1][0], deliver=False)
 
@@ -208,7 +209,7 @@ class Loop:
         return 0 if counter is None else int(self._engine.number(counter)) % size
 
     def _read_rates(self, is_due: bool, is_latest: bool) -> None:
-        rates, per_step = self._rates, self._micro_batches[0]
+        rates, per_step = self.rates, self._micro_batches[0]
         if is_latest:
             rates.read(self.step * per_step, is_due)
         if is_latest or rates.are_known_ahead:

@@ -75,10 +75,10 @@ class Follower:
         # This keeps it alive when the caller drops the watcher. Keras tracks what is assigned.
         vars(optimizers[0])[_ATTRIBUTE] = self
         self._hooks.callback(vars(optimizers[0]).pop, _ATTRIBUTE, None)
-        if not self.engine.ranks.is_alone and session.wants("gradients"):
+        if not self.engine.ranks.is_alone and self.engine.ranks.is_first:
             session.notices.warn(
-                "with several workers, the gradients that are logged are the first worker's share "
-                "of the sum. The weights and updates are whole."
+                "with several workers, the loss and the gradients that are logged are the first "
+                "worker's share of the sum. The weights and updates are whole."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -198,11 +198,15 @@ class Follower:
         with self.guard:
             is_begun = self.bunches.before(call.site, call.seen and [call.seen])
             norm = norms.before_update(optimizer, call.gradients, call.clipping)
-        earlier, result = norms.latest(), run()
+        found = [] if norm is None else [norm]
+        if norms.optimizers_clip:
+            with norms.telling(found.append, eager=True):
+                result = run()
+        else:
+            result = run()
         with self.guard:
-            norm = self._norm_after(norm, earlier, self.engine.has_value)
             loss = None if call.loss is None else number_in(call.loss)
-            update = Update(call.site, loss, None if norm is None else number_in(norm))
+            update = Update(call.site, loss, number_in(found[0]) if found else None)
             self.bunches.after(update, is_begun)
         if is_begun:
             self.session.deliver()
@@ -216,20 +220,15 @@ class Follower:
             rate = None if rate is None else tf.convert_to_tensor(rate)
             norm = norms.before_update(optimizer, call.gradients, call.clipping)
             sent = graphs.begin(site, call.gradients, *call.seen or ())
-        earlier, result = norms.latest(), run()
+        if sent is None:
+            return run()
+        # Under a loss scaler or accumulation, the optimizer clips inside a branch.
+        with norms.telling(graphs.gate.put_aside, eager=False):
+            result = run()
         with self.guard:
-            graph = tf.compat.v1.get_default_graph()  # a loss scaler clips inside a branch
-            norm = self._norm_after(norm, earlier, lambda each: each.graph is graph)
-            if sent is not None:
-                graphs.end(sent, Update(site, call.loss, norm, rate))
+            clipped_by = graphs.gate.take_back() if norms.optimizers_clip else None
+            graphs.end(sent, site, call.loss, clipped_by if norm is None else norm, rate)
         return result
-
-    def _norm_after(
-        self, known: Any, earlier: Clipping | None, is_usable: Callable[[Any], bool]
-    ) -> Any:
-        """The one from before the update, or else the one that the optimizer has clipped by."""
-        inside = self._norms.take_since(earlier, is_usable)
-        return inside[0] if known is None and inside else known
 
     def _new_graphs(self) -> Graphs:
         with self.engine.untraced():

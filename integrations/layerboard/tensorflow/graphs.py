@@ -31,7 +31,7 @@ class Graphs:
     ) -> None:
         self._loop, self._bunches, self._on_hand_over = loop, bunches, on_hand_over
         self._guard = session.notices.guard("follow a training step")
-        self._gate = Gate(_WIDTH, device)
+        self.gate = Gate(_WIDTH, device)
         self.is_closed = self.is_calling = False
         # For each place in a graph: its site, and which of an update's numbers it has.
         self._places: list[tuple[Site, list[bool]]] = []
@@ -42,32 +42,31 @@ class Graphs:
         # Even a branch that is never taken would cost a graph more than the budget allows.
         loop.norms.own.fits = False
         bunches.graphs, bunches.quiet = self, 0
-        bunches.is_on_device = not self._gate.is_on_host
+        bunches.is_on_device = not self.gate.is_on_host
         bunches.plan()
 
     def begin(self, site: Site, gradients: Any, tensors: Tensors, traced: Traced) -> Any:
         """Call before the optimizer, and give the result to `end`."""
         tensors = tensors._replace(inputs=[tf.convert_to_tensor(x) for x in tensors.inputs])
-        return self._gate.send(_weakly(self._receive_tensors, site, traced), tensors, gradients)
+        return self.gate.send(_weakly(self._receive_tensors, site, traced), tensors, gradients)
 
-    def end(self, sent: Any, update: Update) -> None:
-        """The update's numbers are tensors."""
+    def end(self, sent: Any, site: Site, loss: Any, norm: Any, rate: Any) -> None:
+        """The numbers are tensors, or None."""
         self._writes += hold_writes_until(sent)
-        site, *numbers = update
+        numbers = loss, norm, rate
         self._places.append((site, [each is not None for each in numbers]))
-        row = [0.0 if each is None else each for each in numbers]
-        noted = self._gate.note(len(self._places) - 1, row)
+        noted = self.gate.note(len(self._places) - 1, [0.0 if x is None else x for x in numbers])
         if site.is_last_replica:
             writes, self._writes = self._writes, []
-            self._gate.hand_over(noted, _weakly(self._receive_rows), after=writes)
+            self.gate.hand_over(noted, _weakly(self._receive_rows), after=writes)
 
     def hand_over(self) -> None:
-        if rows := self._gate.take_rows():
+        if rows := self.gate.take_rows():
             self._count(rows)
             self.plan()
 
     def plan(self) -> None:
-        self._gate.set_plan(self._next_plan())
+        self.gate.set_plan(self._next_plan())
 
     def _receive_tensors(self, site: Site, traced: Traced, tensors: Tensors) -> None:
         with self._called():
@@ -94,15 +93,15 @@ class Graphs:
         updates = []
         for place, numbers in rows:
             site, has = self._places[place]
-            updates.append(Update(site, *(x if y else None for x, y in zip(numbers, has))))  # noqa: B905
+            loss, norm, rate = (x if y else None for x, y in zip(numbers, has, strict=True))
+            name = self._loop.rates.names[min(site.optimizers)]
+            updates.append(Update(site, loss, norm, {} if rate is None else {name: rate}))
         begun, self._begun = self._begun, 0
         self._bunches.count(updates, begun)
 
     def _next_plan(self) -> Plan:
         is_due = self._loop.may_be_due()
-        return Plan(
-            0 if is_due else self._bunches.room(), [*self._bunches.bounds, math.inf], is_due
-        )
+        return Plan(0 if is_due else self._bunches.room(), self._bunches.bounds, is_due)
 
 
 def _weakly(method: Any, *first: Any) -> Callable[[Any], Any]:

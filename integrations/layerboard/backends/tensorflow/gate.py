@@ -14,6 +14,8 @@ from layerboard.backends.tensorflow.scalars import is_host, start_copy
 from layerboard.tensors import Pending, Scalar
 
 _HOST = "/CPU:0"
+# It is negative, and too small to reach any bound.
+_NOTHING = np.array(-1e-30, np.float32)
 # TensorFlow regroups a chain of these, which changes its rounding, unless a link has another use.
 _ARITHMETIC = frozenset(
     {"Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Neg", "Cast", "Identity", "Reshape"}
@@ -48,6 +50,7 @@ class Gate:
             self._places = _Resource(_HOST, np.zeros(0))
             # Those beyond the rows that have a place are stale.
             self._values = _Resource(self._device, np.zeros(0, np.float32))
+            self._put_aside = _Resource(self._device, _NOTHING)
             first = Plan(0, [0] * width, sends_tensors=True)
             self._plan = [_Resource(_HOST, each) for each in self._arrays(first)]
         self._limits, self._sends = self._plan
@@ -94,6 +97,16 @@ class Gate:
             lambda: tf.py_function(in_python, _copied(operations, sent), tf.bool),
             lambda: tf.constant(False),
         )
+
+    def put_aside(self, value: Any) -> None:
+        """The way out of a branch, for a number that is not negative."""
+        self._put_aside.write(tf.cast(value, tf.float32))
+
+    def take_back(self) -> Any:
+        """What has been `put_aside` since the last call, or else a negative number."""
+        value = self._put_aside.read()
+        self._put_aside.write(_NOTHING)
+        return value
 
     def note(self, place: int, row: Sequence[Any]) -> tuple[Any, Any]:
         """Adds a row. Returns whether it is time to `hand_over`, and the values for that."""
