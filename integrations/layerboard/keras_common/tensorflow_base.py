@@ -58,6 +58,8 @@ class TensorFlowBase(Engine):
         if any(x is None or not is_host(x.device) for x in plain):
             return partial(self._copy_of, variables)
         handles = [(each.handle, each.dtype) for each in plain]
+        if len(handles) == 1:  # a rate, which a quick step reads too
+            return partial(_only_number, *handles[0])
         latest: list[float] = []
 
         def totals() -> Totals:
@@ -177,6 +179,10 @@ def muting(in_graphs_too: bool) -> Iterator[None]:
         taps.replaced(tf, "print", print_),
     ):
         yield
+
+
+def _only_number(handle: Any, dtype: Any) -> Totals:
+    return [float(_read(resource=handle, dtype=dtype))].copy
 
 
 def _variables_of(owner: Any) -> Any:
