@@ -77,21 +77,24 @@ def sample_cost(steps):
     return float(np.median(plain)), float(np.median(added))
 
 
-def idle_cost(time_steps, most=None):
+def idle_cost(time_steps, most=None, graph_step=None):
     """What a step that is not sampled adds, on a model so small that microseconds show."""
 
     def step(options):
         return np.quantile(time_steps("tiny", 400, options)[_WARM_UP:], 0.1)
 
-    plain, watched = np.min([(step(None), step({"every": 10**6})) for _ in range(7)], axis=0)
+    if graph_step:
+        plain, watched = in_turns(graph_step, "tiny", rounds=2000)
+    else:
+        plain, watched = np.min([(step(None), step({"every": 10**6})) for _ in range(7)], axis=0)
     figure = f"{(watched - plain) * 1e6:+.0f} µs on {plain * 1e6:.0f} µs"
     target = (f"< {most * 1e6:.0f} µs", watched - plain < most) if most else ()
     report("tiny: a step that is not sampled", figure, *target)
     return max(watched - plain, 0.0)
 
 
-def graph_cost(step_of, model, copies=3, rounds=100):
-    """What an unsampled step gains where that grows with the graph.
+def in_turns(step_of, model, copies=3, rounds=100):
+    """The time of a step, and of an unsampled one, where watching adds only to its own graph.
 
     Copies of one graph differ in speed, so several take turns, watched and not.
     """
@@ -102,7 +105,8 @@ def graph_cost(step_of, model, copies=3, rounds=100):
             row[at] = best(made[at][0], repeat=1)
     for _, watcher in made[copies:]:
         watcher.close()
-    return max(np.median(times[:, copies:].mean(1) - times[:, :copies].mean(1)), 0.0)
+    plain, watched = times[:, :copies].mean(1), times[:, copies:].mean(1)
+    return np.median(plain), np.median(plain) + np.median(watched - plain)
 
 
 def default_schedule(step, added):
@@ -119,9 +123,9 @@ def report_adapter(
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
 
     `time_ending(model)` times the final weights. Without it, they count as a whole sample.
-    `graph_step` is for `graph_cost`, where the adapter adds to the training's graph.
+    `graph_step` is for `in_turns`, where the adapter adds to the graph, and more to a larger one.
     """
-    idle = idle_cost(time_steps, most_idle)
+    idle = idle_cost(time_steps, most_idle, graph_step)
     costs = {}
     for model, count in zip(MODELS, steps, strict=True):
         unwatched = time_steps(model, 3 * _WARM_UP, None)
@@ -130,7 +134,9 @@ def report_adapter(
         once = times[:_WARM_UP].sum() - unwatched[:_WARM_UP].sum() - added * _WARM_UP / 2
         figure = f"+{added * 1e3:.1f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s"
         report(f"{model}: a sample", figure)
-        idle = graph_cost(graph_step, model) if graph_step else idle
+        if graph_step:
+            plain, watched = in_turns(graph_step, model)
+            idle = max(watched / plain - 1, 0.0) * step
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)
