@@ -16,7 +16,7 @@ import layerboard
 from layerboard import LayerboardWarning
 from layerboard.jax import watch
 from tests.jax import training
-from tests.jax.training import compare, linen_state, linen_step
+from tests.jax.training import compare, linen_state, linen_step, nnx_pair, squared_error
 from tests.support.checks import assert_logged
 from tests.support.problem import BATCH, LEARNING_RATE, Problem, gradient_norm
 from tests.support.scenarios import scalars_of
@@ -183,6 +183,30 @@ class TestOptimizers:
         rates = run.scalars["layerboard/learning_rate"].values
         assert rates == pytest.approx([0.01, 0.0075, 0.005])
         assert is_injected or run._tables[0].facts.groups[0].weight_decay == 0.2
+
+    @pytest.mark.parametrize("style", ["linen", "nnx"])
+    def test_a_rate_that_is_set_between_samples(self, style):
+        tx, wanted = optax.inject_hyperparams(optax.sgd)(0.01), [0.01, 0.01, 0.05, 0.02]
+        if style == "linen":
+            state, step = linen_state(tx=tx), jax.jit(STEP, donate_argnums=0)
+        else:
+            model = nnx_pair()[0]
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+            @nnx.jit
+            def step(model, optimizer, x, y):
+                optimizer.update(model, nnx.grad(lambda m: squared_error(m(x), y))(model))
+
+        with watch(step, logdir="run", strict=True, every=50) as step:
+            for rate in map(jnp.float32, wanted):
+                if style == "linen":
+                    state.opt_state.hyperparams["learning_rate"] = rate
+                    state, _ = step(state, *BATCHES[0])
+                else:
+                    optimizer.opt_state.hyperparams["learning_rate"][...] = rate
+                    step(model, optimizer, *BATCHES[0])
+        rates = scalars_of(layerboard.read("run"), "layerboard/learning_rate")
+        assert rates == pytest.approx(dict(enumerate(wanted)))
 
     def test_each_part_of_a_partition_has_its_rate(self):
         parts = {"body": optax.sgd(optax.linear_schedule(0.01, 0, 4)), "head": optax.adam(0.02)}

@@ -104,7 +104,7 @@ class Loop:
         self._accumulates = count is not None and count.micro_batches is not None
         self._calls = int(count.micro_batches) if count and self._accumulates else 0
         self._shapes = trees.shapes_of(weights)
-        self._sampler.forget_rates()
+        self._sampler.rates.set(self.step, {})
         self._losses.begin(arguments)
         identity = RunIdentity(structure=[x.shape for x in self._view(weights).values()])
         self._session.start(self.step, JaxRanks(), identity)
@@ -174,7 +174,7 @@ class Loop:
             session.gradient_norm(step, norm)
         if (loss := self._losses.take()) is not None:
             session.loss(step, loss)
-        session.rates(step, self._sampler.rates_at(step))
+        session.rates(step, self._sampler.rates.used_by(step, state))
 
     def _has_updated(self, state: Any, is_due: bool) -> bool:
         """After a micro-batch. The state is asked only in a sample, or just before one."""

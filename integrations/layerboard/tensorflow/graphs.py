@@ -39,7 +39,7 @@ class Graphs:
         self._begun = 0
         # Of the update that is being traced, on all replicas so far.
         self._writes: list[Any] = []
-        # Even a branch that is never taken would cost a graph more than the budget allows.
+        # Our own would need a branch, which costs more than the budget even if it is never taken.
         loop.norms.own.fits = False
         bunches.graphs, bunches.quiet = self, 0
         bunches.is_on_device = not self.gate.is_on_host

@@ -10,8 +10,8 @@ from layerboard.backends.jax.step import overflows, trees
 from layerboard.backends.jax.step.capture import Captured
 from layerboard.backends.jax.step.inventory import Inventory
 from layerboard.backends.jax.step.norms import ReturnedNorm
+from layerboard.backends.jax.step.rates import Rates
 from layerboard.backends.jax.step.trace import Tensor
-from layerboard.model.arrays import Array
 from layerboard.model.layers import ParameterId
 from layerboard.session.batches import LossCall
 from layerboard.session.sample import SampleBuilder
@@ -31,18 +31,7 @@ class Sampler:
         self._gradients: list[Reading] = []
         self._norm_keys: list[trees.Keys] | None = None
         self.norm = ReturnedNorm()
-        # The rates from the latest sample on, as far as they are known ahead.
-        self._rates: dict[str, Array] = {}
-        self._rates_steps = range(0)
-
-    def rates_at(self, step: int) -> dict[str, float]:
-        if step not in self._rates_steps:
-            return {}
-        at = step - self._rates_steps.start
-        return {name: each.item(min(at, len(each) - 1)) for name, each in self._rates.items()}
-
-    def forget_rates(self) -> None:
-        self._rates_steps = range(0)
+        self.rates = Rates()
 
     @property
     def is_open(self) -> bool:
@@ -77,6 +66,7 @@ class Sampler:
             logged = self._inventory.logged(weights)
             sample.after_update((key, weights[path]) for path, key in logged.items())
             overflows.after_call(sample, result, state)
+            self.rates.look_into(state)
             scalars = trees.scalars_of(result, self._view) if is_one_call else {}
             self.norm.add_to(sample, self._gradients, scalars, self._norm_keys)
             sample.commit()
@@ -115,10 +105,8 @@ class Sampler:
             own = [values.item(0) for (_, at), values in rates.items() if at == place]
             group = replace(group, learning_rate=own[0] if len(own) == 1 else None)
             sample.add_group(group, [logged[each] for each in paths if each in logged])
-        self._rates = {name: values for (name, _), values in rates.items()}
-        known = max(map(len, rates.values()), default=0)
-        self._rates_steps = range(sample.step, sample.step + known)
-        sample.facts.learning_rate = next(iter(self.rates_at(sample.step).values()), None)
+        self.rates.set(sample.step, {name: values for (name, _), values in rates.items()})
+        sample.facts.learning_rate = next(iter(self.rates.ahead(sample.step).values()), None)
         sample.facts.has_other_optimizers = len(sample.groups) > 1
 
 
