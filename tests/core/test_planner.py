@@ -145,9 +145,9 @@ class TestBudget:
         assert "every 1,000th step" in told
 
     def test_samples_are_fewer_until_the_opening_is_made_up_for(self, run):
-        # Nine samples cost 14.4 steps, which is over 1% of 1,000. Ten are under 1% of 2,000.
-        done = run(step_seconds=0.02, sample_seconds=0.032).train(3_001)
-        assert done.sampled[len(OPENING) :] == [1_000, 2_000, 2_500, 3_000]
+        # Eleven samples cost 17.6 steps, over 0.5% of 3,000. Twelve are under 0.5% of 4,000.
+        done = run(step_seconds=0.02, sample_seconds=0.032).train(5_001)
+        assert done.sampled[len(OPENING) :] == [1_000, 2_000, 3_000, 4_000, 4_500, 5_000]
 
     def test_a_run_that_ends_before_a_step_is_left_out_hears_nothing(self, run, capsys):
         run(sample_seconds=0.032).train(90)
@@ -187,7 +187,7 @@ class TestBudget:
     def test_slower_steps_afford_more_samples_again(self, run):
         done = run(step_seconds=0.02, sample_seconds=0.032).train(2_001)
         done.step_seconds = 1
-        assert done.train(1_500).sampled[-3:] == [3_300, 3_400, 3_500]
+        assert done.train(2_500).sampled[-3:] == [4_300, 4_400, 4_500]
 
     @pytest.mark.parametrize("value", [0, -0.1, 1.5, float("nan"), "1%", True])
     def test_a_wrong_one_raises(self, value):

@@ -110,7 +110,7 @@ class Budget:
     def stride(self) -> int:
         """The least of 100, 200, 500, 1,000, 2,000 … that can be afforded."""
         least = 0 if self.is_cheap else self._steps_per_sample(_REGULAR)
-        if least > DENSE_EVERY and self._steps < self._samples * self._steps_per_sample(1):
+        if least > DENSE_EVERY and self._steps < self._samples * least:
             least *= 2  # until the run has made up for its opening
         strides = (DENSE_EVERY * digit * 10**power for power in count() for digit in (1, 2, 5))
         return int(next(each for each in strides if each >= least))
