@@ -284,6 +284,23 @@ class TestLoops:
         rates = scalars_of(run, "layerboard/learning_rate")
         assert rates == pytest.approx({0: 0.01, 1: 0.0075, 2: 0.005})
 
+    def test_a_sample_in_a_graph_repeats_no_product_of_matrices(self):
+        model, optimizer = build(keras)
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(x) - y) ** 2)
+            halves = [each / 2 for each in tape.gradient(loss, model.weights)]
+            optimizer.apply(halves, model.weights)
+
+        with watch(model, optimizer, logdir="run", strict=True):
+            step(*BATCHES[0])
+        functions = step.get_concrete_function(*BATCHES[0]).graph.as_graph_def().library.function
+        in_branches = {node.op for each in functions for node in each.node_def}
+        assert "EagerPyFunc" in in_branches
+        assert not [each for each in in_branches if "MatMul" in each]
+
     def test_a_graph_calls_python_on_few_steps(self, monkeypatch):
         model, optimizer = build(keras)
         with watch(model, optimizer, logdir="run", strict=True, every=1000) as watcher:

@@ -199,17 +199,20 @@ def _to_copy(tensors: Sequence[Any], needed: Sequence[Any]) -> list[Any]:
     """The arithmetic that ends in these tensors, and what serves only them or that, in order."""
     wanted = {each.op for each in tensors if tf.is_symbolic_tensor(each)}
     kept = {each.op for each in needed if tf.is_symbolic_tensor(each)}
-    found: dict[Any, None] = {}
+    found: list[Any] = []
+    # Those of them that nothing else needs.
+    ours: set[Any] = set()
     for op in reversed(tf.compat.v1.get_default_graph().get_operations()):
         if op in wanted and op.inputs and not op.op_def.is_stateful:
             is_call = any(each.type == "func" for each in op.op_def.attr)
             has_other_uses = op in kept or any(
-                x not in found for each in op.outputs for x in each.consumers()
+                x not in ours for each in op.outputs for x in each.consumers()
             )
             if op.type in _ARITHMETIC or not (is_call or has_other_uses):
-                found[op] = None
+                found.append(op)
+                ours.update(() if has_other_uses else [op])
                 wanted.update(each.op for each in op.inputs)
-    return list(reversed(found))
+    return found[::-1]
 
 
 def _copied(operations: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
