@@ -5,6 +5,7 @@ import functools
 import os
 import queue
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -57,6 +58,8 @@ class Server:
             [sys.executable, *map(str, arguments)],
             cwd=cwd,
             env=os.environ | (environment or {}),
+            # A shell's background job ignores Ctrl-C, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
