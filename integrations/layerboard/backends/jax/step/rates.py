@@ -1,6 +1,7 @@
 """The learning rates between samples."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from jax.tree_util import tree_flatten_with_path
@@ -40,7 +41,7 @@ class Rates:
         at = step - self._steps.start
         return {name: each.item(min(at, len(each) - 1)) for name, each in self._ahead.items()}
 
-    def used_by(self, step: int, state: Any) -> dict[str, Scalar]:
+    def used_by(self, step: int, state: Any) -> Mapping[str, Scalar]:
         """Of the step that has just been called. This does not wait for the device."""
         if self._injected_at is not None:
             with contextlib.suppress(LookupError):  # this call may pass the state another way
@@ -48,4 +49,4 @@ class Rates:
                 rate = rate if trees.is_array(rate) else internals.value_of(rate)
                 if (scalar := to_scalar(rate)) is not None:
                     return dict.fromkeys(self._ahead, scalar)
-        return {**self.ahead(step)}
+        return self.ahead(step)
