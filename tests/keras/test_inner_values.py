@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -27,12 +28,20 @@ from tests.support.problem import BATCH
 BACKEND = keras.backend.backend()
 
 
-class Dense(layers.Dense):
+class TracedAnew(layers.Layer):
+    def rematerialized_call(self, call, *args, **kwargs):
+        # `jax.checkpoint` would reuse its trace of the same method, with the weights of that time,
+        # until the garbage collector happens to run. Training would then vary, watched or not.
+        fresh = functools.wraps(call)(lambda *args, **kwargs: call(*args, **kwargs))
+        return super().rematerialized_call(fresh, *args, **kwargs)
+
+
+class Dense(TracedAnew, layers.Dense):
     def call(self, x):  # a TensorFlow graph cannot rematerialize a call that takes `training`
         return super().call(x)
 
 
-class Repeating(layers.Layer):
+class Repeating(TracedAnew):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.first, self.tanh = (
@@ -78,6 +87,7 @@ class TestInnerValues(inner_values.InnerValues):
         weights = arrays(model.get_layer("block")), arrays(model.get_layer("last"))
         for tag, values in backward(*weights, X[:BATCH], Y[:BATCH], repeats=4).items():
             assert_logged(run, tag if "last" in tag else f"block.{tag}", 0, values, 1e-4)
+        assert run.stats["block.first/weights/updates"].norm[0] > 0
         assert run.stats["block/given"].count[0] == 2 * X[:BATCH].size
 
     def test_the_gradient_of_a_models_own_output_and_of_a_regularized_one(self):
