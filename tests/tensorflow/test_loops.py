@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import warnings
 import weakref
 
 import keras
@@ -13,7 +14,8 @@ import tf_keras
 
 import layerboard
 from layerboard import LayerboardWarning
-from layerboard.tensorflow import hooks, watch
+from layerboard.keras_common.tape import hooks
+from layerboard.tensorflow import watch
 from tests.keras.harness import assert_follows_problem, mirrored_strategy, normal
 from tests.support.checks import assert_logged
 from tests.support.contract import TAGS, layer_tags
@@ -43,6 +45,15 @@ def feed(step, batches=BATCHES):
 
 def plainly(mode):
     return lambda model, optimizer, _: feed(mode(step_of(model, optimizer)))
+
+
+def earlier_than(operation):
+    found, waiting = set(), [operation]
+    for each in waiting:
+        new = {*each.control_inputs, *(tensor.op for tensor in each.inputs)} - found
+        found |= new
+        waiting += new
+    return found
 
 
 class Dense(tf.Module):
@@ -248,9 +259,11 @@ class TestLoops:
         assert (len(run._tables[1].facts.groups), run._tables[1].facts.unoptimized) == (2, [])
 
     @each_keras
-    @pytest.mark.parametrize("how", ["eager", "function", "wrapped"])
-    def test_mirrored_strategy(self, library, how):
-        strategy = mirrored_strategy()
+    @pytest.mark.parametrize(
+        ("how", "every"), [("eager", 4), ("function", 4), ("function", 70), ("wrapped", 4)]
+    )
+    def test_mirrored_strategy(self, library, how, every):
+        strategy, steps = mirrored_strategy(), 9 if every == 4 else 72
 
         def make():
             with strategy.scope():
@@ -269,12 +282,12 @@ class TestLoops:
                 )
 
             step = step if how == "eager" else tf.function(step)
-            batches = [map(split, PROBLEM.batch(at)) for at in range(9)]
+            batches = [map(split, PROBLEM.batch(at)) for at in range(steps)]
             feed(wrap(step) if how == "wrapped" else step, batches)
 
-        run = compare(make, train, every=4)
-        assert_follows_problem(run, PROBLEM, 9, [0, 4, 8])
-        losses = [each["loss"] for each in PROBLEM.expected(9)[:9]]
+        run = compare(make, train, every=every)
+        assert_follows_problem(run, PROBLEM, steps, [0, 4, 8] if every == 4 else [0, 70])
+        losses = [each["loss"] for each in PROBLEM.expected(steps)[:steps]]
         assert run.scalars["layerboard/loss"].values == pytest.approx(losses, rel=1e-4)
 
     @each_mode
@@ -300,6 +313,52 @@ class TestLoops:
         in_branches = {node.op for each in functions for node in each.node_def}
         assert "EagerPyFunc" in in_branches
         assert not [each for each in in_branches if "MatMul" in each]
+
+    def test_the_branch_that_an_update_waits_for_needs_no_gradient(self):
+        model, optimizer = build(keras, Problem(noisy=True))
+        with watch(model, optimizer, logdir="run", strict=True):
+            step = tf.function(step_of(model, optimizer))
+            step(*BATCHES[0])
+        graph = step.get_concrete_function(*BATCHES[0]).graph
+        (bias,) = (y for x, y in graph.captures if x is model.weights[-1].value.handle)
+        (write,) = (each for each in bias.consumers() if each.type.startswith("Assign"))
+        (branch,) = (each for each in earlier_than(write) if each.type == "If")
+        assert "AssignVariableOp" in {each.type for each in earlier_than(branch)}
+        assert not [each for each in earlier_than(branch) if "gradient_tape" in each.name]
+
+    @each_mode
+    def test_weights_are_read_after_what_the_forward_pass_writes(self, mode):
+        def train(model, optimizer, _):
+            step, bias = step_of(model, optimizer), model.hidden.bias
+
+            def slowly_set(x):
+                ones = tf.ones((600, 600)) + 0 * x[0, 0]
+                bias.assign(tf.fill([8], tf.reduce_max(ones @ ones) / 600))
+
+            feed(mode(lambda x, y: (slowly_set(x), step(x, y))))
+
+        run = compare(lambda: (Network(), keras.optimizers.SGD(LEARNING_RATE)), train)
+        for step in range(3):
+            assert_logged(run, "hidden/biases", step, np.ones(8))
+
+    def test_a_loss_near_the_largest_float_is_followed(self):
+        model, optimizer = Network(), keras.optimizers.SGD(0.0)
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = 3e38 + tf.reduce_mean(model(BATCHES[0][0]))
+            optimizer.apply(tape.gradient(loss, model.variables), model.variables)
+
+        with (
+            warnings.catch_warnings(),
+            watch(model, optimizer, logdir="run", strict=True, every=99),
+        ):
+            warnings.simplefilter("error", RuntimeWarning)
+            for _ in range(70):
+                step()
+        losses = scalars_of(layerboard.read("run"), "layerboard/loss")
+        assert losses == pytest.approx(dict.fromkeys(range(70), 3e38))
 
     def test_a_graph_calls_python_on_few_steps(self, monkeypatch):
         model, optimizer = build(keras)
@@ -447,6 +506,14 @@ class TestLifetime:
         gc.collect()
         assert (model(), hooks.listeners()) == (None, [])
         assert_logged(layerboard.read("run"), "hidden/weights", 3, EXPECTED[3]["hidden/weights"])
+
+    def test_closing_inside_a_tape_leaves_no_layer_tapped(self):
+        model, optimizer = build(keras)
+        watcher = watch(model, optimizer, logdir="run", strict=True)
+        feed(step_of(model, optimizer))
+        with tf.GradientTape():
+            watcher.close()
+        assert "layerboard" not in keras.layers.Layer.__call__.__module__
 
     def test_a_function_goes_on_working_after_close(self):
         model, optimizer = build(keras)

@@ -133,6 +133,17 @@ class Engine:
         """A function, cheap enough for every step, that copies these scalar variables' values."""
         raise NotImplementedError
 
+    def scalar_reader(self, variable: Any) -> Callable[[], Scalar]:
+        """As `totals_reader`, for one variable."""
+        copy = self.totals_reader([variable])
+
+        def read() -> Scalar:
+            totals = copy()
+            is_arriving = hasattr(totals, "is_ready")
+            return when_read(totals, lambda: totals()[0]) if is_arriving else totals()[0]
+
+        return read
+
     def tabulator(self, schedule: Callable[[Any], Any]) -> Callable[[range], list[float]]:
         """A function that gives a schedule's rates for these iterations, off the accelerator."""
         library = self._watched.library

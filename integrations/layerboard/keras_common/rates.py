@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from layerboard.keras_common.engine import Engine, Totals, when_read
+from layerboard.keras_common.engine import Engine
 from layerboard.keras_common.optimizers import micro_batches_of, unwrapped
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.names import numbered
@@ -39,7 +39,7 @@ class Rates:
         self._optimizers = list(map(unwrapped, watched.optimizers.all))
         self.names = numbered(type(each).__name__ for each in self._optimizers)
         self._sources: list[Any] = []
-        self._copiers: list[Callable[[], Totals]] = []
+        self._copiers: dict[str, Callable[[], Scalar]] = {}
         self._tabulate: Callable[[range], list[float]] | None = None
         self._table: dict[int, float] = {}
         # How far the schedule's iterations are ahead of the batches.
@@ -74,7 +74,7 @@ class Rates:
 
     def copied(self) -> dict[str, Scalar]:
         """The rates as they are now, if they are variables, which anyone may assign to."""
-        return {name: _only(copy()) for name, copy in zip(self.names, self._copiers)}  # noqa: B905
+        return {name: copy() for name, copy in self._copiers.items()}
 
     def used_by(self, batch: int) -> dict[str, Scalar]:
         """For a batch of the execution that has just run."""
@@ -90,13 +90,11 @@ class Rates:
         return {self.names[0]: self._table[iteration]}
 
     def _follow(self, sources: list[Any]) -> None:
-        self._sources, self._table, self._copiers, self._tabulate = sources, {}, [], None
+        self._sources, self._table, self._copiers, self._tabulate = sources, {}, {}, None
         schedule = self._watched.library.optimizers.schedules.LearningRateSchedule
         if all(hasattr(each, "assign") for each in sources):
-            self._copiers = [self._engine.totals_reader([each]) for each in sources]
+            self._copiers = dict(
+                zip(self.names, map(self._engine.scalar_reader, sources), strict=True)
+            )
         elif len(sources) == 1 and isinstance(sources[0], schedule):
             self._tabulate = self._engine.tabulator(sources[0])
-
-
-def _only(totals: Totals) -> Scalar:
-    return when_read(totals, lambda: totals()[0]) if hasattr(totals, "is_ready") else totals()[0]

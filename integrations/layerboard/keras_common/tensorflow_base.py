@@ -19,6 +19,7 @@ from layerboard.keras_common import internals, taps
 from layerboard.keras_common.engine import Arriving, Engine, Totals
 from layerboard.keras_common.watched import WatchedModel
 from layerboard.model.flow import TensorGraph
+from layerboard.tensors import Scalar
 
 # The bare operation takes a fraction of the time that the variables' own methods do.
 _read = tf.raw_ops.ReadVariableOp
@@ -58,8 +59,6 @@ class TensorFlowBase(Engine):
         if any(x is None or not is_host(x.device) for x in plain):
             return partial(self._copy_of, variables)
         handles = [(each.handle, each.dtype) for each in plain]
-        if len(handles) == 1:  # a rate, which a quick step reads too
-            return partial(_only_number, *handles[0])
         latest: list[float] = []
 
         def totals() -> Totals:
@@ -72,6 +71,12 @@ class TensorFlowBase(Engine):
             return latest.copy
 
         return totals
+
+    def scalar_reader(self, variable: Any) -> Callable[[], Scalar]:
+        if (plain := self._plain(variable)) is None or not is_host(plain.device):
+            return super().scalar_reader(variable)
+        handle, dtype = plain.handle, plain.dtype
+        return lambda: float(_read(resource=handle, dtype=dtype))
 
     def _copy_of(self, variables: Sequence[Any]) -> Totals:
         tensors = list(map(self.value, variables))
@@ -179,10 +184,6 @@ def muting(in_graphs_too: bool) -> Iterator[None]:
         taps.replaced(tf, "print", print_),
     ):
         yield
-
-
-def _only_number(handle: Any, dtype: Any) -> Totals:
-    return [float(_read(resource=handle, dtype=dtype))].copy
 
 
 def _variables_of(owner: Any) -> Any:

@@ -1,5 +1,6 @@
 """`watch`, and the handle that it returns."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,12 +8,13 @@ import tensorflow as tf
 from layerboard import lifetime
 from layerboard.keras_common.internals import is_from_keras
 from layerboard.keras_common.optimizers import unwrapped
+from layerboard.keras_common.tape import hooks
+from layerboard.keras_common.tape.replay import is_replayable
 from layerboard.session.handle import ClosableHandle
 from layerboard.session.options import Keywords, Options
 from layerboard.session.session import Session
-from layerboard.tensorflow import hooks
 from layerboard.tensorflow.follower import Follower
-from layerboard.tensorflow.wrapped import Wrapped, is_wrappable
+from layerboard.tensorflow.wrapped import Wrapped
 from layerboard.tensors import Scalar
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ class Watcher(ClosableHandle):
         if not self._session.enabled:
             return
         for earlier in hooks.listeners():
-            if any(map(earlier.follows, optimizers)):
+            if any(id(each) in earlier.indexes for each in optimizers):
                 earlier.close(interrupted=True)
         self._follower = Follower(model, optimizers, self._session)
         lifetime.at_exit(self._follower.close)
@@ -61,7 +63,7 @@ class Watcher(ClosableHandle):
         `step` is the outermost `tf.function`, or a model's `train_on_batch`.
         """
         step = step.__wrapped__ if isinstance(step, Wrapped) else step
-        if not is_wrappable(step):
+        if not is_replayable(step):
             raise TypeError(
                 f"wrap() takes a tf.function or a model's train_on_batch, not {step!r}. Any other "
                 "function is seen without it."
@@ -70,12 +72,15 @@ class Watcher(ClosableHandle):
 
     def sample(self) -> None:
         """Sample the next step, whatever the schedule. With several processes, call it in all."""
-        if self._follower:
-            self._follower.request_sample()
+        if follower := self._follower:
+            with follower.replanning():
+                session = self._session
+                session.request_sample(follower.loop.next_step if session.started else None)
 
     def flush(self) -> None:
         """Wait until everything logged so far is in the file."""
-        self._catch_up()
+        if self._follower:
+            self._follower.catch_up()
         super().flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,16 +88,9 @@ class Watcher(ClosableHandle):
         return type(None), ()
 
     def _log(self, values: Mapping[str, Scalar], step: int | None) -> None:
-        follower = self._catch_up()
-        super()._log(values, step)
-        if follower:
-            follower.bunches.plan()  # a loss may have called for a sample
-
-    def _catch_up(self) -> Follower | None:
-        if self._follower is None or self._follower.is_closed:
-            return None
-        self._follower.catch_up()
-        return self._follower
+        # A loss may call for a sample.
+        with self._follower.replanning() if self._follower else contextlib.nullcontext():
+            super()._log(values, step)
 
     def _close(self, interrupted: bool) -> None:
         if follower := self._follower:

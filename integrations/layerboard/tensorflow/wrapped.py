@@ -1,27 +1,13 @@
 """A step that cannot be seen into: its batch is replayed beforehand, and the replay is undone."""
 
-import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 import tensorflow as tf
-from layerboard.backends.tensorflow import internals
-from layerboard.backends.tensorflow.replay import Saver, has_side_effects, uses_up_data
-from layerboard.backends.tensorflow.scalars import number_in
-from layerboard.keras_common.tape_passes import Tensors, Traced
-from layerboard.keras_common.tensorflow_base import muting
-from layerboard.keras_common.updates import Site, Update
+from layerboard.keras_common.tape.loop import Update
+from layerboard.keras_common.tape.replay import Replay
 from layerboard.session.replays import ReplayPolicy
-from layerboard.tensorflow.follower import Follower, Recorded
-from layerboard.tensors import Scalar, as_scalar
-
-
-def is_wrappable(step: Any) -> bool:
-    return hasattr(step, "python_function") or getattr(step, "__name__", "") == "train_on_batch"
+from layerboard.tensorflow.follower import Follower
 
 
 class Wrapped:
@@ -29,57 +15,42 @@ class Wrapped:
 
     def __init__(self, step: Any, follower: Follower) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._step, self._follower = step, follower
-        self._replays = ReplayPolicy(follower.session.notices, follower.session.options.replay)
-        self._is_function = hasattr(step, "python_function")
-        if self._is_function:
-            body, is_xla = step.python_function, internals.is_jit_compiled(step)
-        else:
-            model = step.__self__
-            body = functools.partial(_train_on_batch, model)
-            is_xla = bool(model.jit_compile)
-        self._replay = tf.function(
-            internals.unconverted(lambda *args, **kwargs: self._trace(body, args, kwargs)),
-            jit_compile=is_xla,
-            reduce_retracing=True,
-        )
-        # By the graph of each trace of the replay.
-        self._traced: dict[Any, list[Traced]] = {}
-        self._savers: dict[Any, Saver] = {}
-        self._site: Site | None = None
-        # Where the loss is among the step's results. `train_on_batch` gives it first.
-        self._loss_at: int | None = None if self._is_function else 0
-        self._norm_at: int | None = None
+        notices = follower.session.notices
+        self._step, self._follower, self._is_traced = step, follower, False
+        self._replay = Replay(step, follower.engine, follower.recorder, notices)
+        self._replays = ReplayPolicy(notices, follower.session.options.replay)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        follower = self._follower
+        follower, replay, loss, rates = self._follower, self._replay, None, {}
         if follower.is_closed or not tf.executing_eagerly():
             return self._step(*args, **kwargs)
-        if self._site is None:
-            self._site = self._trace_real_step(args, kwargs)
-        seen: list[tuple[Tensors, Traced]] | None = None
-        loss, is_begun = None, False
+        if not self._is_traced:
+            replay.trace_real_step(args, kwargs)
+            self._is_traced = True
+        is_quiet = False
         with follower.guard:
-            if follower.bunches.may_be_due():
-                seen = []
-                if self._replays.agree(follower.engine.ranks):
-                    with self._replays.attempt():
-                        seen, loss = self._replayed(args, kwargs)
-            is_begun = follower.bunches.before(self._site, seen, replayed=True)
-        del seen  # the real step needs the memory
-        follower.record([])
+            if is_quiet := follower.bunches.is_quiet():
+                rates = follower.loop.rates.copied()
+            else:
+                loss = self._begin(args, kwargs)
+        follower.recorder.calls = []
         try:
             result = self._step(*args, **kwargs)
         except BaseException:
             self._replays.report(step_failed=True)
             raise
         finally:
-            follower.record(None)
+            follower.recorder.calls = None
         self._replays.report(step_failed=False)
         with follower.guard:
-            update = Update(self._site, self._loss_in(result, loss), self._norm_in(result))
-            follower.bunches.after(update, is_begun, replayed=True)
-        if is_begun:
+            update = Update(
+                replay.site, replay.loss_in(result, loss), replay.norm_in(result), rates
+            )
+            if is_quiet:
+                follower.bunches.note(update)
+            else:
+                follower.bunches.after(update, replayed=True)
+        if not is_quiet:
             follower.session.deliver()
         return result
 
@@ -89,111 +60,14 @@ class Wrapped:
             raise AttributeError(name)
         return getattr(self._step, name)
 
-    @contextlib.contextmanager
-    def _recording(self, with_tensors: bool) -> Iterator[list[Recorded]]:
-        recorded: list[Recorded] = []
-        self._follower.record(recorded, with_tensors)
-        try:
-            yield recorded
-        finally:
-            self._follower.record(None)
-
-    def _trace_real_step(self, args: Any, kwargs: Any) -> Site:
-        """It goes first, to make its variables and draw its seeds as it would without us."""
-        with self._recording(with_tensors=False) as recorded:
-            if self._is_function:
-                self._step.get_concrete_function(*args, **kwargs)
-        sizes = {at: size for each, _ in recorded for at, size in each.site.optimizers.items()}
-        return Site(sizes or {0: 0})
-
-    def _replayed(self, args: Any, kwargs: Any) -> tuple[list[tuple[Tensors, Traced]], Any]:
-        follower = self._follower
-        function = self._replay.get_concrete_function(*args, **kwargs)
-        if function.graph not in self._savers:
-            if uses_up_data(function):
-                raise ValueError("it reads from an iterator or writes to a table")
-            if has_side_effects(function):
-                follower.session.notices.warn(
-                    "the step has summaries or prints that happen twice on each sampled step, as "
-                    "it is replayed. To avoid that, pass replay=False."
-                )
-            self._savers[function.graph] = follower.engine.saver(function)
-        saver = self._savers[function.graph]
-        values = saver.save()
-        try:
-            tensors, losses = function(*args, **kwargs)
-        finally:
-            saver.restore(values)
-        seen = list(zip(tensors, self._traced[function.graph], strict=True))
-        return seen, sum(map(float, losses)) if losses else None
-
-    def _trace(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        follower = self._follower
-        with (
-            self._recording(with_tensors=True) as recorded,
-            follower.engine.keeping_seeds(),
-            muting(in_graphs_too=True),
-            _inlining_functions(),
-        ):
-            result = internals.with_autograph(body)(*args, **kwargs)
-        graph = tf.compat.v1.get_default_graph()
-        if not recorded:
-            raise ValueError("it calls none of the optimizers that were passed to `watch`")
-        if any(each.graph is not graph for each in recorded):
-            raise ValueError("it calls the optimizer inside a branch or a loop")
-        calls = [each.call for each in recorded]
-        self._site = Site({x: y for each in calls for x, y in each.site.optimizers.items()})
-        seen = [each.seen for each in calls if each.seen]
-        self._traced[graph] = [traced for _, traced in seen]
-        losses = [x.loss for x in calls if 0 in x.site.optimizers and x.loss is not None]
-        for at, each in enumerate(tf.nest.flatten(result) if self._is_function else ()):
-            if len(losses) == 1 and each is losses[0]:
-                self._loss_at = at
-            elif len(calls) == 1 and calls[0].clipping and each is calls[0].clipping.norm:
-                self._norm_at = at
-        return [tensors for tensors, _ in seen], losses
-
-    def _loss_in(self, result: Any, replayed: float | None) -> Scalar | None:
-        """One of the step's results, once a replay has shown which. Or else the replay's own."""
-        if self._loss_at is not None and isinstance(result, tf.Tensor):
-            return number_in(result)
-        if isinstance(result, Mapping) and _is_number(result.get("loss")):
-            return as_scalar(result["loss"], "loss")
-        if self._loss_at is None and replayed is not None:
-            for at, each in enumerate(tf.nest.flatten(result)):
-                if _is_number(each) and math.isclose(float(each), replayed, rel_tol=1e-4):
-                    self._loss_at = at
-                    break
-        if self._loss_at is None:
-            return replayed
-        return as_scalar(tf.nest.flatten(result)[self._loss_at], "loss")
-
-    def _norm_in(self, result: Any) -> Scalar | None:
-        """What the step has clipped by, if it returns that."""
-        return None if self._norm_at is None else number_in(tf.nest.flatten(result)[self._norm_at])
-
-
-def _train_on_batch(
-    model: Any, x: Any, y: Any = None, sample_weight: Any = None, **rest: Any
-) -> Any:
-    if rest.get("class_weight"):
-        raise ValueError("class_weight is not supported, but sample_weight is")
-    batch = tuple(each for each in (x, y, sample_weight) if each is not None)
-    return model.distribute_strategy.run(model.train_step, (batch if len(batch) > 1 else x,))
-
-
-@contextlib.contextmanager
-def _inlining_functions() -> Iterator[None]:
-    """A `tf.function` inside the step would show nothing of its own inside."""
-    was_on = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(was_on)
-
-
-def _is_number(value: Any) -> bool:
-    if isinstance(value, tf.Tensor):
-        return bool(value.dtype.is_floating and not value.shape.rank)
-    return isinstance(value, float | np.floating) or getattr(value, "shape", None) == ()
+    def _begin(self, args: Any, kwargs: Any) -> float | None:
+        """Returns the replay's loss, and nothing that takes the step's memory."""
+        follower, loss = self._follower, None
+        seen: list[Any] | None = None
+        if follower.bunches.may_be_due():
+            seen = []
+            if self._replays.agree(follower.engine.ranks):
+                with self._replays.attempt():
+                    seen, loss = self._replay(args, kwargs)
+        follower.bunches.before(self._replay.site, seen, replayed=True)
+        return loss

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from layerboard.backends.tensorflow import internals
 
-_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 _SIDE_EFFECT = re.compile(r"Write\w*Summary|Print(V2)?")
 _IRREVERSIBLE = re.compile(r"\w*IteratorGetNext\w*|Queue\w+|LookupTable(Insert|Remove)\w*")
 
@@ -43,7 +43,7 @@ def only_read_by(function: Any) -> set[int]:
     return {
         id(outer)
         for outer, inner in internals.captures_of(function)
-        if all(each.type in _READS for each in inner.consumers())
+        if all(each.type in READS for each in inner.consumers())
     }
 
 

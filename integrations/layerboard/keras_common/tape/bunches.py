@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from layerboard.keras_common.tape_passes import Tensors, Traced
-from layerboard.keras_common.updates import Loop, Site, Update
+from layerboard.keras_common.tape.loop import Loop, Site, Update
+from layerboard.keras_common.tape.passes import Tensors, Traced
 from layerboard.session.session import Session
 from layerboard.tensors import Pending
 
@@ -61,35 +61,39 @@ class Bunches:
         elif self._session.started:
             self.quiet = self.room()
 
-    def may_be_due(self) -> bool:
-        """Whether the next update may be sampled."""
+    def is_quiet(self) -> bool:
+        """Whether the next update need only be noted."""
         if self.quiet <= 0:
             self.hand_over()
+        return self.quiet > 0
+
+    def may_be_due(self) -> bool:
+        """Whether the next update may be sampled."""
         # The counter is read only with the first update, so that one is always captured.
-        return self.quiet <= 0 and (not self._session.started or self._loop.may_be_due())
+        return not self.is_quiet() and (not self._session.started or self._loop.may_be_due())
 
     def before(
         self, site: Site, seen: Sequence[tuple[Tensors, Traced]] | None, replayed: bool = False
-    ) -> bool:
-        """Returns whether the loop has heard of it, which `after` needs to know."""
-        if is_begun := self.quiet <= 0:
-            self._loop.before(site, seen, replayed)
-        return is_begun
+    ) -> None:
+        """For an update that is not quiet. `seen` is None if it was not captured."""
+        self._loop.before(site, is_captured=seen is not None)
+        for tensors, traced in seen or ():
+            self._loop.add(tensors, traced, replayed)
 
-    def after(self, update: Update, is_begun: bool, replayed: bool = False) -> None:
-        if not is_begun:
-            update = Update(update.site, update.loss, update.norm, self._loop.rates.copied())
-            self._noted.append(update)
-            self.quiet = 0 if self._leaps(update) else self.quiet - 1
-        else:
-            self.count([update], begun=1, replayed=replayed)
-            self.plan()
+    def after(self, update: Update, replayed: bool = False) -> None:
+        self.count([update], begun=1, replayed=replayed)
+        self.plan()
+
+    def note(self, update: Update) -> None:
+        """In place of `before` and `after`, for a quiet one. It must come with its rates."""
+        self._noted.append(update)
+        self.quiet = 0 if self._leaps(update) else self.quiet - 1
 
     def count(self, updates: Sequence[Update], begun: int = 0, replayed: bool = False) -> None:
         """Updates that have been made. The loop has heard `before` the first few."""
         for at, update in enumerate(updates):
             if at >= begun:
-                self._loop.before(update.site, None, is_latest=at == len(updates) - 1)
+                self._loop.before(update.site, is_captured=False, is_latest=at == len(updates) - 1)
             self._loop.after(update, replayed)
         self._loop.report()
         if any(map(self._leaps, updates)):

@@ -1,7 +1,7 @@
 """Counting the steps of a loop that we do not control, and sampling those that are due."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from layerboard.keras_common.capture import Captured
 from layerboard.keras_common.engine import Engine
-from layerboard.keras_common.norms import Norms
+from layerboard.keras_common.norms import Clipping, Norms
 from layerboard.keras_common.optimizers import micro_batches_of, unwrapped
 from layerboard.keras_common.rates import Rates
 from layerboard.keras_common.sampler import Sampler
-from layerboard.keras_common.tape_passes import Tensors, Traced
+from layerboard.keras_common.tape.passes import Tensors, Traced
 from layerboard.keras_common.watched import StepFacts, WatchedModel
 from layerboard.model.layers import ParameterId
 from layerboard.session.session import RunIdentity, Session
@@ -33,6 +33,15 @@ class Site(NamedTuple):
     is_last_replica: bool = True
     # Whether it is in a graph, whose updates come with their rate.
     gives_rate: bool = False
+
+
+class Call(NamedTuple):
+    """Of an optimizer, with the step's own tensors."""
+
+    site: Site
+    loss: Any
+    clipping: Clipping | None
+    seen: tuple[Tensors, Traced] | None
 
 
 class Update(NamedTuple):
@@ -112,29 +121,25 @@ class Loop:
             return distance <= 1 or self._session.is_due(self.step + 1)
         return not distance
 
-    def before(
-        self,
-        site: Site,
-        seen: Sequence[tuple[Tensors, Traced]] | None,
-        replayed: bool = False,
-        is_latest: bool = True,
-    ) -> None:
-        """`seen` is None if the update was not captured."""
-        if site.is_first_replica:
-            self.start()
-            if self._begins_step(site):
-                self._end_step()
-                if seen is not None:
-                    self.report()
-            self._note_sizes(site)
-            is_due = seen is not None and not self._now.calls and self._session.is_due(self.step)
-            if not site.gives_rate and not self._now.calls:
-                self._read_rates(is_due, is_latest)
-            if is_due or (self._sampler.step is not None and 0 in site.optimizers):
-                self._sampler.begin(self.step)
+    def before(self, site: Site, is_captured: bool, is_latest: bool = True) -> None:
+        """If the update `is_captured`, its tensors are to be `add`ed next."""
+        if not site.is_first_replica:
+            return
+        self.start()
+        if self._begins_step(site):
+            self._end_step()
+            if is_captured:
+                self.report()
+        self._note_sizes(site)
+        is_due = is_captured and not self._now.calls and self._session.is_due(self.step)
+        if not site.gives_rate and not self._now.calls:
+            self._read_rates(is_due, is_latest)
+        if is_due or (self._sampler.step is not None and 0 in site.optimizers):
+            self._sampler.begin(self.step)
+
+    def add(self, tensors: Tensors, traced: Traced, replayed: bool = False) -> None:
         if self._sampler.step is not None:
-            for tensors, traced in seen or ():
-                self._add(tensors, traced, replayed)
+            self._add(tensors, traced, replayed)
 
     def after(self, update: Update, replayed: bool = False) -> None:
         site, now, self.has_seen_an_update = update.site, self._now, True

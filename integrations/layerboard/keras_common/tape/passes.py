@@ -20,7 +20,7 @@ from layerboard.keras_common.watched import StepFacts, WatchedModel
 from layerboard.model.flow import DataFlow
 
 # Of the passes and the losses that wait for an update.
-_MOST_WAITING = 256
+MOST_WAITING = 256
 
 
 class Tensors(NamedTuple):
@@ -88,14 +88,9 @@ class _Thread(threading.local):
     """Each replica has a thread."""
 
     def __init__(self) -> None:
-        self.depth = 0
         self.open: _Pass | None = None
         self.untap = contextlib.ExitStack()
-        self.used: deque[_Pass] = deque(maxlen=_MOST_WAITING)
-        # Each with the first of the variables that it was differentiated for.
-        self.losses: deque[tuple[Any, Any]] = deque(maxlen=_MOST_WAITING)
-        # The latest loss that was scaled, and the result.
-        self.scaled: deque[tuple[Any, Any]] = deque(maxlen=4)
+        self.used: deque[_Pass] = deque(maxlen=MOST_WAITING)
 
 
 class Passes:
@@ -106,56 +101,28 @@ class Passes:
         self._thread = _Thread()
         self._of_tape: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 
-    def enter_tape(self, tape: Any, is_wanted: Callable[[], bool]) -> None:
-        thread = self._thread
-        thread.depth += 1
-        if thread.depth == 1 and tape not in self._of_tape and is_wanted():
+    def enter_tape(self, tape: Any, is_wanted: Callable[[], bool]) -> bool:
+        """Returns whether the tape has opened a pass, which `leave_tape` must then close."""
+        thread, opens = self._thread, False
+        if thread.open is None and tape not in self._of_tape and (opens := is_wanted()):
             self._watched.inventory.scan()
-            thread.open = _Pass(self._watched, self._engine)
-            thread.untap.enter_context(thread.open.tapping())
+            made = _Pass(self._watched, self._engine)
+            thread.untap.enter_context(made.tapping())
+            thread.open = made
         if thread.open:
             self._of_tape.setdefault(tape, thread.open)
+        return opens
 
     def leave_tape(self) -> None:
-        thread = self._thread
-        thread.depth = max(thread.depth - 1, 0)
-        if thread.open and not thread.depth:
-            thread.open = None
-            thread.untap.close()
+        self._thread.open = None
+        self._thread.untap.close()
 
-    def note_scaled(self, loss: Any, scaled: Any) -> None:
-        if tf.is_tensor(loss):
-            self._thread.scaled.append((loss, scaled))
-
-    def note_gradient(self, tape: Any, target: Any, sources: Any) -> Capture | None:
-        """Returns that of the tape's pass, if it counts."""
-        thread = self._thread
-        sources = sources[0] if type(sources) is list and sources else sources
-        if not hasattr(sources, "assign"):
-            sources = next(iter(tf.nest.flatten(sources)), None)
-        if hasattr(sources, "assign"):
-            if isinstance(target, tf.Tensor):
-                for loss, scaled in thread.scaled:
-                    target = loss if scaled is target else target
-                thread.losses.append((sources, target))
-            if (made := self._of_tape.get(tape)) and not made.is_used:
-                made.is_used = True
-                thread.used.append(made)
-            return made.capture if made else None
-        return None
-
-    def take_loss(self, variables: Sequence[Any]) -> Any:
-        """The sum of the losses that were differentiated for these variables, or None."""
-        thread, total = self._thread, None
-        for _ in range(len(thread.losses)):
-            source, loss = pair = thread.losses.popleft()
-            if id(source) not in map(id, variables):
-                if len(self._watched.optimizers.all) > 1:
-                    thread.losses.append(pair)
-            elif _is_visible(loss.graph if tf.is_symbolic_tensor(loss) else None):
-                loss = loss if loss.shape.rank == 0 else tf.reduce_sum(loss)
-                total = loss if total is None else total + tf.cast(loss, total.dtype)
-        return total
+    def use(self, tape: Any) -> Capture | None:
+        """Count the tape's pass, if it has one."""
+        if (made := self._of_tape.get(tape)) and not made.is_used:
+            made.is_used = True
+            self._thread.used.append(made)
+        return made.capture if made else None
 
     def take(self, optimizer: Any, update: taps.Update) -> tuple[Tensors, Traced]:
         used = self._take_visible()
@@ -172,14 +139,13 @@ class Passes:
         return tensors, Traced(self._watched.step_facts, flows)
 
     def drop(self) -> None:
-        self._take_visible()
+        if self._thread.used:
+            self._take_visible()
 
     def _take_visible(self) -> list[_Pass]:
         thread = self._thread
-        if not thread.used:
-            return []
-        visible = [each for each in thread.used if _is_visible(each.graph)]
-        if not visible and self._watched.wants("activations"):
+        visible = [each for each in thread.used if is_visible(each.graph)]
+        if thread.used and not visible and self._watched.wants("activations"):
             self._watched.notices.warn(
                 "activations and the loss are not logged, as the GradientTape is in another "
                 "tf.function or loop than the call of the optimizer. Put both in one, or leave "
@@ -193,7 +159,7 @@ def _current_graph() -> Any:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
-def _is_visible(graph: Any) -> bool:
+def is_visible(graph: Any) -> bool:
     """Whether the tensors of this graph can be used here. None stands for eager code."""
     current = _current_graph()
     if graph is None:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import tensorflow as tf
+
 from layerboard.keras_common import taps
 from layerboard.keras_common.taps import Method
 
@@ -18,15 +19,17 @@ _UPDATES, _SCALING = ("apply", "apply_gradients"), ("scale_loss", "get_scaled_lo
 
 
 class Listener(Protocol):
-    def enter_tape(self, tape: Any) -> None: ...
+    # By the `id` of each optimizer that it follows.
+    indexes: dict[int, int]
+
+    def enter_tape(self, tape: Any) -> bool:
+        """Returns whether `leave_tape` is to be called."""
 
     def leave_tape(self) -> None: ...
 
     def around_gradient(self, function: Method, tape: Any, target: Any, sources: Any) -> Method: ...
 
     def note_scaled(self, loss: Any, scaled: Any) -> None: ...
-
-    def follows(self, optimizer: Any) -> bool: ...
 
     def around_update(
         self, run: Callable[[], Any], optimizer: Any, given: Callable[[], taps.Update]
@@ -43,6 +46,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _references: list[weakref.ref[Listener]] = []
+# By the `id` of an open tape: those that are to hear of its end.
+_entered: dict[int, list[Listener]] = {}
 
 
 def listeners() -> list[Listener]:
@@ -84,8 +89,9 @@ def before_functions() -> AbstractContextManager[None]:
 
 def _enter(original: Method) -> Method:
     def enter(tape: Any) -> Any:
-        for each in listeners():
-            each.enter_tape(tape)
+        for reference in tuple(_references):
+            if (each := reference()) and each.enter_tape(tape):
+                _entered.setdefault(id(tape), []).insert(0, each)
         return original(tape)
 
     return enter
@@ -93,7 +99,7 @@ def _enter(original: Method) -> Method:
 
 def _exit(original: Method) -> Method:
     def leave(tape: Any, *error: Any) -> Any:
-        for each in reversed(listeners()):
+        for each in _entered.pop(id(tape), ()):
             each.leave_tape()
         return original(tape, *error)
 
@@ -103,8 +109,9 @@ def _exit(original: Method) -> Method:
 def _gradient(original: Method) -> Method:
     def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         function = taps.handled(tf.GradientTape, "gradient", original)
-        for each in listeners():
-            function = each.around_gradient(function, tape, target, sources)
+        for reference in tuple(_references):
+            if each := reference():
+                function = each.around_gradient(function, tape, target, sources)
         return function(tape, target, sources, *args, **kwargs)
 
     return gradient
@@ -122,27 +129,21 @@ def _scale(original: Method) -> Method:
 
 def _update(original: Method, name: str) -> Method:
     def update(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for listener in () if _thread.is_in_optimizer else listeners():
-            if listener.follows(optimizer):
-                args, kwargs = taps.rereadable(args, kwargs)
-                method = functools.partial(original, optimizer)
-                given = functools.partial(_given, name, method, args, kwargs)
-                run = functools.partial(_run, method, args, kwargs)
-                return listener.around_update(run, optimizer, given)
+        for reference in () if _thread.is_in_optimizer else tuple(_references):
+            if (listener := reference()) and id(optimizer) in listener.indexes:
+                # The usual way, without the cost of a signature.
+                if name == "apply" and len(args) == 2 and type(args[1]) in (list, tuple):
+                    given = functools.partial(taps.Update, *args)
+                else:
+                    args, kwargs = taps.rereadable(args, kwargs)
+                    method = functools.partial(original, optimizer)
+                    given = functools.partial(taps.update_in, name, method, args, kwargs)
+                _thread.is_in_optimizer = True
+                try:
+                    run = functools.partial(original, optimizer, *args, **kwargs)
+                    return listener.around_update(run, optimizer, given)
+                finally:
+                    _thread.is_in_optimizer = False
         return original(optimizer, *args, **kwargs)
 
     return update
-
-
-def _run(method: Method, args: Any, kwargs: Any) -> Any:
-    _thread.is_in_optimizer = True
-    try:
-        return method(*args, **kwargs)
-    finally:
-        _thread.is_in_optimizer = False
-
-
-def _given(name: str, method: Method, args: Any, kwargs: Any) -> taps.Update:
-    if name == "apply" and len(args) == 2:  # the usual way, without the cost of a signature
-        return taps.Update(*args)
-    return taps.update_in(name, method, args, kwargs)
