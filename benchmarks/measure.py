@@ -16,6 +16,8 @@ from layerboard.session.schedule import OPENING, Schedule
 MODELS = ("cnn", "transformer", "deep")
 RUN_LENGTHS = (1_000, 10_000)
 _WARM_UP = 4
+# Copies and rounds. Copies of a graph with large tensors differ by about as much as watching adds.
+_TURNS = {"tiny": (3, 2000), "cnn": (12, 40), "transformer": (12, 40), "deep": (3, 100)}
 
 
 def best(action, repeat=7):
@@ -84,7 +86,7 @@ def idle_cost(time_steps, most=None, graph_step=None):
         return np.quantile(time_steps("tiny", 400, options)[_WARM_UP:], 0.1)
 
     if graph_step:
-        plain, watched = in_turns(graph_step, "tiny", rounds=2000)
+        plain, watched = in_turns(graph_step, "tiny")
     else:
         plain, watched = np.min([(step(None), step({"every": 10**6})) for _ in range(7)], axis=0)
     figure = f"{(watched - plain) * 1e6:+.0f} µs on {plain * 1e6:.0f} µs"
@@ -93,11 +95,12 @@ def idle_cost(time_steps, most=None, graph_step=None):
     return max(watched - plain, 0.0)
 
 
-def in_turns(step_of, model, copies=3, rounds=100):
+def in_turns(step_of, model):
     """The time of a step, and of an unsampled one, where watching adds only to its own graph.
 
     Copies of one graph differ in speed, so several take turns, watched and not.
     """
+    copies, rounds = _TURNS[model]
     made = [step_of(model, each) for each in [None] * copies + [{"every": 10**6}] * copies]
     times, random = np.zeros((rounds, len(made))), np.random.default_rng(0)
     for row in times:
