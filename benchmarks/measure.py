@@ -16,8 +16,7 @@ from layerboard.session.schedule import OPENING, Schedule
 MODELS = ("cnn", "transformer", "deep")
 RUN_LENGTHS = (1_000, 10_000)
 _WARM_UP = 4
-# Copies and rounds. Copies of a graph with large tensors differ by about as much as watching adds.
-_TURNS = {"tiny": (3, 2000), "cnn": (12, 40), "transformer": (12, 40), "deep": (3, 100)}
+_ROUNDS = {"tiny": 5000, "cnn": 1000, "transformer": 700, "deep": 500}
 
 
 def best(action, repeat=7):
@@ -79,14 +78,15 @@ def sample_cost(steps):
     return float(np.median(plain)), float(np.median(added))
 
 
-def idle_cost(time_steps, most=None, graph_step=None):
+def idle_cost(time_steps, most=None, pair_of=None):
     """What a step that is not sampled adds, on a model so small that microseconds show."""
 
     def step(options):
         return np.quantile(time_steps("tiny", 400, options)[_WARM_UP:], 0.1)
 
-    if graph_step:
-        plain, watched = in_turns(graph_step, "tiny")
+    if pair_of:
+        plain, added, _ = in_turns(pair_of, "tiny")
+        watched = plain + added
     else:
         plain, watched = np.min([(step(None), step({"every": 10**6})) for _ in range(7)], axis=0)
     figure = f"{(watched - plain) * 1e6:+.0f} µs on {plain * 1e6:.0f} µs"
@@ -95,21 +95,21 @@ def idle_cost(time_steps, most=None, graph_step=None):
     return max(watched - plain, 0.0)
 
 
-def in_turns(step_of, model):
-    """The time of a step, and of an unsampled one, where watching adds only to its own graph.
+def in_turns(pair_of, model):
+    """The time of a step, what watching adds to an unsampled one, and that figure's standard error.
 
-    Copies of one graph differ in speed, so several take turns, watched and not.
+    `pair_of` gives a plain step, a watched one and its watcher. Both must train the same weights,
+    as copies of a model differ in speed by more than is added.
     """
-    copies, rounds = _TURNS[model]
-    made = [step_of(model, each) for each in [None] * copies + [{"every": 10**6}] * copies]
-    times, random = np.zeros((rounds, len(made))), np.random.default_rng(0)
+    *steps, watcher = pair_of(model, {"every": 10**6})
+    times, random = np.zeros((_ROUNDS[model], 2)), np.random.default_rng(0)
     for row in times:
-        for at in random.permutation(len(made)):
-            row[at] = best(made[at][0], repeat=1)
-    for _, watcher in made[copies:]:
-        watcher.close()
-    plain, watched = times[:, :copies].mean(1), times[:, copies:].mean(1)
-    return np.median(plain), np.median(plain) + np.median(watched - plain)
+        for at in random.permutation(2):
+            row[at] = best(steps[at], repeat=1)
+    watcher.close()
+    added = times[:, 1] - times[:, 0]
+    error = np.median(random.choice(added, (200, len(added))), axis=1).std()
+    return np.median(times[:, 0]), np.median(added), error
 
 
 def default_schedule(step, added):
@@ -121,14 +121,14 @@ def default_schedule(step, added):
 
 
 def report_adapter(
-    time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None, graph_step=None
+    time_steps, limit, steps=(101, 41, 101), time_ending=None, most_idle=None, pair_of=None
 ):
     """`time_steps(model, steps, options)` times each step; None for `options` is unwatched.
 
     `time_ending(model)` times the final weights. Without it, they count as a whole sample.
-    `graph_step` is for `in_turns`, where the adapter adds to the graph, and more to a larger one.
+    `pair_of` is for `in_turns`, where the adapter adds to the graph, and more to a larger one.
     """
-    idle = idle_cost(time_steps, most_idle, graph_step)
+    idle = idle_cost(time_steps, most_idle, pair_of)
     costs = {}
     for model, count in zip(MODELS, steps, strict=True):
         unwatched = time_steps(model, 3 * _WARM_UP, None)
@@ -137,9 +137,10 @@ def report_adapter(
         once = times[:_WARM_UP].sum() - unwatched[:_WARM_UP].sum() - added * _WARM_UP / 2
         figure = f"+{added * 1e3:.1f} ms on {step * 1e3:.1f} ms; once, {once:.2f} s"
         report(f"{model}: a sample", figure)
-        if graph_step:
-            plain, watched = in_turns(graph_step, model)
-            idle = max(watched / plain - 1, 0.0) * step
+        if pair_of:
+            plain, more, error = in_turns(pair_of, model)
+            report(f"{model}: steps in turns", f"{more / plain:+.2%} ± {error / plain:.2%}")
+            idle = max(more / plain, 0.0) * step
         noise = unwatched[_WARM_UP:].std()
         figure = f"+{idle / step:.3%}; unwatched steps vary by {noise / step:.1%}"
         report(f"{model}: a step that is not sampled", figure, "within noise", idle <= noise)

@@ -43,25 +43,29 @@ def deep(depth=100):
     return x, {inputs: RANDOM.standard_normal((64, 64), np.float32)}
 
 
-def step_of(name, options):
-    """A function that trains on one batch, and its watcher."""
+def steps_of(name, *each_options):
+    """Functions that train one model on one batch, and the watcher. None stands for a plain one."""
     build = {"cnn": cnn, "transformer": transformer, "deep": deep, "tiny": lambda: deep(1)}[name]
     with tf.Graph().as_default():
         logits, feed = build()
         labels = RANDOM.integers(logits.shape[-1], size=logits.shape[:-1])
         loss = tf.losses.sparse_softmax_cross_entropy(labels, logits)
-        step, watcher = tf.train.create_global_step(), None
-        if options is None:
-            train_op = [loss, tf.train.AdamOptimizer(1e-4).minimize(loss, step)]
-        else:
-            logdir = tempfile.mkdtemp(dir=".")
-            train_op = optimize_loss(
-                loss, step, 1e-4, "Adam", logdir=logdir, strict=True, **options
-            )
-            watcher = watcher_of(train_op)
+        step, optimizer = tf.train.create_global_step(), tf.train.AdamOptimizer(1e-4)
+        train_ops, watcher = [], None
+        for options in each_options:
+            if options is None:
+                train_ops.append([loss, optimizer.minimize(loss, step)])
+            else:
+                options = {"logdir": tempfile.mkdtemp(dir="."), "strict": True, **options}
+                train_ops.append(optimize_loss(loss, step, 1e-4, optimizer, **options))
+                watcher = watcher_of(train_ops[-1])
         session = tf.Session()
         session.run(tf.global_variables_initializer())
-    return partial(session.run, train_op, feed), watcher
+    return *(partial(session.run, each, feed) for each in train_ops), watcher
 
 
-measure.report_adapter(measure.timer_of(step_of), 0.02, steps=(25, 25, 61), graph_step=step_of)
+def pair_of(name, options):
+    return steps_of(name, None, options)
+
+
+measure.report_adapter(measure.timer_of(steps_of), 0.02, steps=(25, 25, 61), pair_of=pair_of)
