@@ -148,6 +148,32 @@ class TestSteps:
         losses = {at: EXPECTED[at]["loss"] for at in known}
         assert scalars_of(layerboard.read("run"), "layerboard/loss") == pytest.approx(losses, 1e-4)
 
+    def test_gradients_that_are_clipped_only_for_a_metric_get_no_notice(self):
+        @jax.jit
+        def step(state, x, y):
+            gradients = jax.grad(lambda each: squared_error(training.forward(each, x), y))(
+                state.params
+            )
+            clipped, _ = optax.clip_by_global_norm(0.01).update(gradients, None)
+            return state.apply_gradients(grads=gradients), {"clipped": optax.tree.norm(clipped)}
+
+        with watch(step, logdir="run", strict=True) as watcher:
+            watcher(linen_state(), *BATCHES[0])
+        run, tag = layerboard.read("run"), "hidden/weights/gradients"
+        assert_logged(run, tag, 0, EXPECTED[0][tag])
+
+    def test_an_nnx_network_outside_the_first_argument_gets_a_notice(self):
+        @nnx.jit
+        def step(model, optimizer, other, x, y):
+            training.nnx_step(*other, 2 * x, y)
+            return training.nnx_step(model, optimizer, x, y)
+
+        with (
+            pytest.warns(LayerboardWarning, match="not in its first argument"),
+            watch(step, logdir="run") as watcher,
+        ):
+            watcher(*nnx_pair(), nnx_pair(), *BATCHES[0])
+
     def test_a_network_outside_the_first_argument_gets_a_notice(self):
         @jax.jit
         def step(state, other, x, y):

@@ -26,7 +26,12 @@ class Updates:
                 self._given[label.update][label.path] = node
         reached = {call: _descendants(trace, x.values()) for call, x in self._given.items()}
         self._prefixes = {x: _prefix_of(self._given[x], trace, reached[x]) for x in reached}
-        self.updates_others = None in self._prefixes.values()
+        # What meets no array of the step's arguments only serves a metric, such as a clipped norm.
+        arrays = {each for each in trace.graph.inputs if np.shape(each.value)}
+        others = (
+            x for call, prefix in self._prefixes.items() if prefix is None for x in reached[call]
+        )
+        self.updates_others = any(not arrays.isdisjoint(each.parents) for each in others)
         trained = {x for x, node in trace.after.items() if any(node in y for y in reached.values())}
         # None stands for a gradient that is a constant zero.
         self.gradients: dict[Path, Node | None] = {}
