@@ -21,13 +21,18 @@ from layerboard.stats.units import followed_axis
 MOST_WAITING, _NUMBERS_OF_A_TENSOR = 1 << 23, 2048
 
 
+def host_stands_for_device() -> bool:
+    """With this setting, which tests use, CPU tensors take a device's path."""
+    return os.environ.get("LAYERBOARD_KERNEL") == "device"
+
+
 class BaseMeter:
     """With `on_device`, or `LAYERBOARD_KERNEL=device`, CPU tensors too take the device's path."""
 
     _ops: ClassVar[Ops]
 
     def __init__(self, on_device: bool = False) -> None:
-        self._on_device = on_device or os.environ.get("LAYERBOARD_KERNEL") == "device"
+        self._on_device = on_device or host_stands_for_device()
         self._batches: dict[Hashable, Batches] = {}
         self._derived: list[tuple[Reading, Callable[[], Reading]]] = []
         self._waiting = 0

@@ -82,7 +82,7 @@ class Gate:
         """If the plan says so, call `begin()` after the writes so far, and then `receive(tensors)`.
 
         Returns when `begin` has. Updates that waited for `receive` too would wait for the whole
-        backward pass, and would find their gradients gone from the cache.
+        backward pass, which slows every step.
 
         What is computed just for `tensors` is computed only then, and their last arithmetic is done
         again. Those that are `needed` are about to be used by others.

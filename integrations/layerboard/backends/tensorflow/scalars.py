@@ -4,19 +4,18 @@ TensorFlow cannot say whether a tensor is ready, and any read waits for all that
 queued. So another thread reads, as one does for Keras's own callbacks.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 
+from layerboard.backends.device.meter import host_stands_for_device
 from layerboard.tensors import Pending, Scalar
 
 # Its thread starts with the first read.
 _reader = ThreadPoolExecutor(1, "layerboard-reader")
-# With this setting, which tests use, CPU tensors take a device's path.
-_stands_for_device = os.environ.get("LAYERBOARD_KERNEL") == "device"
+_stands_for_device = host_stands_for_device()
 
 
 def is_host(device: str) -> bool:

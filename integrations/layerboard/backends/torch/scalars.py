@@ -1,6 +1,5 @@
 """Bringing single numbers back from a device without waiting for it."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerboard.backends.device.meter import host_stands_for_device
 from layerboard.tensors import Pending, Scalar
 
 # These give pinned memory for a non-blocking copy, and have events.
@@ -58,5 +58,4 @@ def is_capturing() -> bool:
         return False
 
 
-# With this setting, which tests use, CPU tensors take a device's path.
-_stands_for_device = os.environ.get("LAYERBOARD_KERNEL") == "device"
+_stands_for_device = host_stands_for_device()
