@@ -5,6 +5,7 @@ import gc
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -47,13 +48,8 @@ def plainly(mode):
     return lambda model, optimizer, _: feed(mode(step_of(model, optimizer)))
 
 
-def earlier_than(operation):
-    found, waiting = set(), [operation]
-    for each in waiting:
-        new = {*each.control_inputs, *(tensor.op for tensor in each.inputs)} - found
-        found |= new
-        waiting += new
-    return found
+def dataset_of(batches):
+    return tf.data.Dataset.from_tensor_slices(tuple(map(np.stack, zip(*batches, strict=True))))
 
 
 class Dense(tf.Module):
@@ -194,9 +190,7 @@ class TestLoops:
                 for x, y in dataset:
                     step(x, y)
 
-            epoch(
-                tf.data.Dataset.from_tensor_slices(tuple(map(np.stack, zip(*batches, strict=True))))
-            )
+            epoch(dataset_of(batches))
 
         assert_follows_problem(compare(lambda: build(keras), train, every=4), PROBLEM, 9, [0, 4, 8])
 
@@ -314,18 +308,6 @@ class TestLoops:
         assert "EagerPyFunc" in in_branches
         assert not [each for each in in_branches if "MatMul" in each]
 
-    def test_the_branch_that_an_update_waits_for_needs_no_gradient(self):
-        model, optimizer = build(keras, Problem(noisy=True))
-        with watch(model, optimizer, logdir="run", strict=True):
-            step = tf.function(step_of(model, optimizer))
-            step(*BATCHES[0])
-        graph = step.get_concrete_function(*BATCHES[0]).graph
-        (bias,) = (y for x, y in graph.captures if x is model.weights[-1].value.handle)
-        (write,) = (each for each in bias.consumers() if each.type.startswith("Assign"))
-        (branch,) = (each for each in earlier_than(write) if each.type == "If")
-        assert "AssignVariableOp" in {each.type for each in earlier_than(branch)}
-        assert not [each for each in earlier_than(branch) if "gradient_tape" in each.name]
-
     @each_mode
     def test_weights_are_read_after_what_the_forward_pass_writes(self, mode):
         def train(model, optimizer, _):
@@ -340,6 +322,57 @@ class TestLoops:
         run = compare(lambda: (Network(), keras.optimizers.SGD(LEARNING_RATE)), train)
         for step in range(3):
             assert_logged(run, "hidden/biases", step, np.ones(8))
+
+    @pytest.mark.parametrize("on_device", [False, True])
+    def test_the_end_of_an_iterator_in_the_function_is_no_step(self, on_device, monkeypatch):
+        monkeypatch.setattr("layerboard.backends.tensorflow.scalars._stands_for_device", on_device)
+        losses = []
+
+        def train(model, optimizer, _):
+            step = tf.function(lambda data: step_of(model, optimizer)(*next(data)))
+            losses.clear()
+            for _ in range(4):
+                iterator = iter(dataset_of(BATCHES))
+                losses.extend(float(step(iterator)) for _ in BATCHES)
+                with pytest.raises(tf.errors.OutOfRangeError):
+                    step(iterator)
+            optimizer.iterations.assign(0)  # the failed calls may or may not have counted
+
+        run = compare(lambda: build(keras), train, every=100)
+        assert scalars_of(run, "layerboard/loss") == pytest.approx(dict(enumerate(losses)))
+
+    @pytest.mark.parametrize("logs_from", ["another thread", "the graph"])
+    def test_a_log_in_the_midst_of_a_step_loses_none(self, logs_from):
+        model, optimizer = build(keras)
+
+        def log():
+            if logs_from == "the graph":
+                return watcher.log(number=1)
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(watcher.log, number=1).result()
+
+        @tf.function
+        def step(x, y):
+            tf.py_function(log, [], [])
+            return step_of(model, optimizer)(x, y)
+
+        with watch(model, optimizer, logdir="run", strict=True, every=50) as watcher:
+            losses = [float(step(*PROBLEM.batch(at))) for at in range(120)]
+        logged = scalars_of(layerboard.read("run"), "layerboard/loss")
+        assert logged == pytest.approx(dict(enumerate(losses)))
+
+    @each_mode
+    def test_training_on_another_thread_logs_at_its_own_steps(self, mode):
+        model, optimizer = build(keras)
+
+        def train(step):
+            for at in range(9):
+                watcher.log(twice=2 * step(*PROBLEM.batch(at)))
+
+        watcher = watch(model, optimizer, logdir="run", strict=True, every=50)
+        with watcher, ThreadPoolExecutor(1) as pool:
+            pool.submit(train, mode(step_of(model, optimizer))).result()
+        assert list(scalars_of(layerboard.read("run"), "twice")) == list(range(9))
 
     def test_a_loss_near_the_largest_float_is_followed(self):
         model, optimizer = Network(), keras.optimizers.SGD(0.0)
@@ -365,7 +398,7 @@ class TestLoops:
         with watch(model, optimizer, logdir="run", strict=True, every=1000) as watcher:
             step, calls = tf.function(step_of(model, optimizer)), []
             step(*BATCHES[0])
-            monkeypatch.setattr(watcher._follower._graphs, "_on_hand_over", lambda: calls.append(1))
+            monkeypatch.setattr(watcher._follower.graphs, "_on_hand_over", lambda: calls.append(1))
             feed(step, BATCHES[:1] * 200)
         assert len(calls) == 3
         assert len(layerboard.read("run").scalars["layerboard/loss"].steps) == 201
@@ -449,10 +482,7 @@ class TestWrap:
     def test_a_step_that_reads_its_own_batch_is_not_replayed(self):
         def train(model, optimizer, wrap):
             step = wrap(tf.function(lambda data: step_of(model, optimizer)(*next(data))))
-            data = tf.data.Dataset.from_tensor_slices(
-                tuple(map(np.stack, zip(*BATCHES, strict=True)))
-            )
-            iterator = iter(data)
+            iterator = iter(dataset_of(BATCHES))
             for _ in BATCHES:
                 step(iterator)
 
@@ -482,6 +512,15 @@ class TestWrap:
         assert sum(each.category is LayerboardWarning for each in caught) == 1
         assert_logged(run, "hidden/weights", 3, EXPECTED[3]["hidden/weights"])
         assert not logs or list(run.scalars["loss"].steps) == [0, 1, 2]
+
+    @pytest.mark.parametrize("is_function", [True, False])
+    def test_a_step_that_has_already_run_under_watch_is_counted_once(self, is_function):
+        def train(model, optimizer, wrap):
+            step = tf.function(step_of(model, optimizer)) if is_function else model.train_on_batch
+            feed(step, BATCHES[:1])
+            feed(wrap(step), BATCHES[1:])
+
+        assert_true_values(compare(lambda: build(keras), train))
 
     def test_it_also_serves_a_function_that_was_traced_before(self):
         model, optimizer = build(keras)

@@ -40,8 +40,9 @@ class Follower:
         self.bunches, self.recorder = Bunches(loop, session), Recorder()
         self._passes, self._losses = Passes(watched, engine), Losses(len(optimizers) > 1)
         self._unseen = UnseenUpdates(loop, session)
-        self._graphs: Graphs | None = None
+        self.graphs: Graphs | None = None
         self.indexes = {id(each): at for at, each in enumerate(optimizers)}
+        # The one that trains, as far as is known.
         self._thread, self.is_closed = threading.current_thread(), False
         self._hooks, self._waiting = contextlib.ExitStack(), contextlib.ExitStack()
         self._hooks.enter_context(hooks.listening(weakref.ref(self), [*map(type, optimizers)]))
@@ -73,8 +74,8 @@ class Follower:
             self.session.flush()
             return
         self.is_closed = True
-        if self._graphs:
-            self._graphs.is_closed = True
+        if self.graphs:
+            self.graphs.is_closed = True
         self._hooks.close()
         with self.engine.untraced():
             with self.guard:
@@ -87,6 +88,8 @@ class Follower:
         """Count the updates that have only been noted. Returns False if now is not the time."""
         if self.is_closed or self._is_called_by_graph() or not tf.executing_eagerly():
             return False
+        if threading.current_thread() is not self._thread and self._thread.is_alive():
+            return False  # a step may be running
         with self.guard:
             self.bunches.hand_over()
             self._unseen.count()
@@ -142,7 +145,8 @@ class Follower:
             if recorded is not None:
                 recorded.append((call, tf.compat.v1.get_default_graph()))
             elif call.seen:
-                graphs = self._graphs = self._graphs or self._new_graphs()
+                self._note_thread()
+                graphs = self.graphs = self.graphs or self._new_graphs()
             elif internals.is_traced_for_xla():
                 self._unseen.note_xla()
         return graphs.around_update(run, optimizer, update.gradients, call) if graphs else run()
@@ -150,7 +154,7 @@ class Follower:
     # ---- Updates ----
 
     def _in_python(self, run: Run, optimizer: Any, given: Given) -> Any:
-        bunches, norms, rates = self.bunches, self.loop.norms, {}
+        bunches, norms, rates, is_begun = self.bunches, self.loop.norms, {}, False
         call = loss = norm = None
         # The numbers are read first, as the backward pass has left that code in the cache.
         with self.guard:
@@ -160,7 +164,9 @@ class Follower:
             if is_quiet:
                 rates = self.loop.rates.copied()
             else:
-                bunches.before(call.site, call.seen and [call.seen])
+                self._note_thread()
+                self.loop.before(call.site, call.seen and [call.seen])
+                is_begun = True
             found = norms.before_update(optimizer, arguments.gradients, call.clipping)
             norm = None if found is None else number_in(found)
         if call is None:
@@ -173,12 +179,12 @@ class Follower:
         else:
             result = run()
         update = Update(call.site, loss, norm, rates)
-        if is_quiet:
-            bunches.note(update)
-        else:
+        if is_begun:
             with self.guard:
                 bunches.after(update)
             self.session.deliver()
+        else:
+            bunches.note(update)
         return result
 
     def _call_of(self, optimizer: Any, given: taps.Update, with_tensors: bool) -> Call:
@@ -212,8 +218,12 @@ class Follower:
             return self.bunches.may_be_due()
         return not (internals.is_traced_for_xla() or internals.is_traced_for_saving())
 
+    def _note_thread(self) -> None:
+        if not tf.distribute.has_strategy():  # whose replicas have threads of their own
+            self._thread = threading.current_thread()
+
     def _is_called_by_graph(self) -> bool:
-        return self._graphs is not None and self._graphs.is_calling
+        return self.graphs is not None and self.graphs.is_calling
 
     def _deliver_soon(self) -> None:
         if self.session.options.on_finding or self.session.options.on_metrics:

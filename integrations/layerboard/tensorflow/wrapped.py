@@ -16,7 +16,9 @@ class Wrapped:
     def __init__(self, step: Any, follower: Follower) -> None:
         functools.update_wrapper(self, step, updated=())
         notices = follower.session.notices
-        self._step, self._follower, self._is_traced = step, follower, False
+        self._step, self._follower = step, follower
+        # Whether it was traced under `watch`, and so is followed as it is. None until it is called.
+        self._is_seen: bool | None = None
         self._replay = Replay(step, follower.engine, follower.recorder, notices)
         self._replays = ReplayPolicy(notices, follower.session.options.replay)
 
@@ -24,15 +26,19 @@ class Wrapped:
         follower, replay, loss, rates = self._follower, self._replay, None, {}
         if follower.is_closed or not tf.executing_eagerly():
             return self._step(*args, **kwargs)
-        if not self._is_traced:
-            replay.trace_real_step(args, kwargs)
-            self._is_traced = True
-        is_quiet = False
+        if self._is_seen is None:
+            function, graphs = replay.trace_real_step(args, kwargs), follower.graphs
+            self._is_seen = bool(
+                graphs and not replay.is_xla and (function is None or graphs.include(function))
+            )
+        if self._is_seen:
+            return self._step(*args, **kwargs)
+        is_begun = False
         with follower.guard:
-            if is_quiet := follower.bunches.is_quiet():
+            if follower.bunches.is_quiet():
                 rates = follower.loop.rates.copied()
             else:
-                loss = self._begin(args, kwargs)
+                loss, is_begun = self._begin(args, kwargs), True
         follower.recorder.calls = []
         try:
             result = self._step(*args, **kwargs)
@@ -46,11 +52,11 @@ class Wrapped:
             update = Update(
                 replay.site, replay.loss_in(result, loss), replay.norm_in(result), rates
             )
-            if is_quiet:
-                follower.bunches.note(update)
-            else:
+            if is_begun:
                 follower.bunches.after(update, replayed=True)
-        if not is_quiet:
+            else:
+                follower.bunches.note(update)
+        if is_begun:
             follower.session.deliver()
         return result
 
@@ -69,5 +75,5 @@ class Wrapped:
             if self._replays.agree(follower.engine.ranks):
                 with self._replays.attempt():
                     seen, loss = self._replay(args, kwargs)
-        follower.bunches.before(self._replay.site, seen, replayed=True)
+        follower.loop.before(self._replay.site, seen, replayed=True)
         return loss

@@ -2,7 +2,6 @@
 
 import math
 import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
@@ -58,7 +57,6 @@ class Gate:
     def __init__(self, width: int, length: int, device: str) -> None:
         self._width, self._length, self.is_on_host = width, length, is_host(device)
         self._device = _HOST if self.is_on_host else device
-        self._latest_call: Callable[[], Any] = lambda: None
         # Bare resources, as a variable would be mirrored or tracked by any scope around us.
         with tf.init_scope():
             first = Plan(0, [0] * width, sends_tensors=True)
@@ -76,13 +74,12 @@ class Gate:
         """Call while no graph is running. This does not wait for the device."""
         return self._rows(self._queue.read(), self._pending_values)
 
-    def send(
-        self, begin: Callable[[], Any], receive: Callable[[Any], Any], tensors: Any, needed: Any
-    ) -> Any:
-        """If the plan says so, call `begin()` after the writes so far, and then `receive(tensors)`.
+    def is_in(self, function: Any) -> bool:
+        """Whether a concrete function passes it."""
+        return any(each is self._queue.handle for each in function.captured_inputs)
 
-        Returns when `begin` has. Updates that waited for `receive` too would wait for the whole
-        backward pass, which slows every step.
+    def send(self, receive: Callable[[Any], None], tensors: Any, needed: Any) -> Any:
+        """Call `receive(tensors)` if the plan says so. Returns when it has.
 
         What is computed just for `tensors` is computed only then, and their last arithmetic is done
         again. Those that are `needed` are about to be used by others.
@@ -93,20 +90,19 @@ class Gate:
         is_tensor = list(map(tf.is_tensor, leaves))
         constants = [None if tf.is_tensor(each) else each for each in leaves]
 
-        def in_python(*given: Any) -> None:
+        def in_python(*given: Any) -> bool:
             values = iter(given)
             filled = [next(values) if x else y for x, y in zip(is_tensor, constants, strict=True)]
             receive(tf.nest.pack_sequence_as(form, filled, expand_composites=True))
+            return True
 
         sent = list(filter(tf.is_tensor, leaves))
         operations = to_copy(sent, tf.nest.flatten(needed, expand_composites=True))
-        writes, sends = _writes_since(self._latest_call()), self._sends.read()
-        with tf.control_dependencies(writes):
-            begun = _call_if(sends, begin, list)
-        with tf.control_dependencies([begun]):  # holds the branch, but not the way in
-            _call_if(sends, in_python, partial(copied, operations, sent))
-        self._latest_call = weakref.ref(begun.op)
-        return begun
+        return tf.cond(
+            self._sends.read(),
+            lambda: tf.py_function(in_python, copied(operations, sent), tf.bool),
+            lambda: tf.constant(False),
+        )
 
     def put_aside(self, value: Any) -> None:
         """The way out of a branch, for a number that is not negative."""
@@ -129,7 +125,9 @@ class Gate:
             line = [float(place), *(row if self.is_on_host else ())]
             limits, rest = tf.split(self._queue.read(), [len(line), -1])
             stacked = tf.stack(line)
-            self._queue.write(queue := tf.concat([rest, stacked], 0))
+            queue = tf.concat([rest, stacked], 0)
+            with tf.control_dependencies(_reads_of_batches()):  # the end of the data is no step
+                self._queue.write(queue)
             is_within = tf.reduce_all(tf.less(tf.abs(stacked), limits), 0)
         return Noted(is_within, queue, queue if self.is_on_host else values)
 
@@ -155,7 +153,7 @@ class Gate:
 
     def _rows(self, queue: Any, on_device: Callable[[], Sequence[Scalar]]) -> list[Row]:
         lines = queue.numpy().reshape(self._length, -1)
-        lines = lines[(lines[:, 0] >= 0) & (lines[:, 0] < math.inf)].tolist()
+        lines = lines[(lines[:, 0] >= 0) & (lines[:, 0] < math.inf)].tolist()  # not the limits
         if self.is_on_host or not lines:
             return [(int(place), values) for place, *values in lines]
         values, width = on_device()[-len(lines) * self._width :], self._width
@@ -178,34 +176,25 @@ def hold_writes_until(tensor: Any) -> list[Any]:
 
     `tf.control_dependencies` would hold every operation, which keeps TensorFlow from merging them.
     """
-    writes = _writes_since(tensor.op)
+    later = takewhile(lambda each: each is not tensor.op, reversed(tensor.graph.get_operations()))
+    writes = [each for each in later if each.op_def.is_stateful and each.type not in READS]
     for each in writes:
         internals.add_control_input(each, tensor.op)
     return writes
 
 
-def _writes_since(operation: Any) -> list[Any]:
-    """In the graph that is being traced. All of them, if `operation` is not in it."""
-    operations = reversed(tf.compat.v1.get_default_graph().get_operations())
-    later = takewhile(lambda each: each is not operation, operations)
-    return [each for each in later if each.op_def.is_stateful and each.type not in READS]
-
-
-def _call_if(condition: Any, function: Callable[..., Any], given: Callable[[], list[Any]]) -> Any:
-    def call(*tensors: Any) -> bool:
-        function(*tensors)
-        return True
-
-    return tf.cond(
-        condition, lambda: tf.py_function(call, given(), tf.bool), lambda: tf.constant(False)
-    )
+def _reads_of_batches() -> list[Any]:
+    """Those on the host, in the graph that is being traced."""
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    reads = (each for each in operations if each.type.startswith("IteratorGetNext"))
+    return [each for each in reads if not each.device or "CPU:" in each.device]
 
 
 class _Resource:
     def __init__(self, device: str, value: Any) -> None:
         self._device, self.dtype, self._shape = device, tf.as_dtype(value.dtype), value.shape
         with tf.device(device):
-            self._handle = tf.raw_ops.VarHandleOp(
+            self.handle = tf.raw_ops.VarHandleOp(
                 dtype=self.dtype,
                 shape=value.shape,
                 shared_name=f"layerboard_{uuid.uuid4().hex}",
@@ -214,14 +203,13 @@ class _Resource:
 
     def read(self) -> Any:
         with tf.device(self._device):
-            value = tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=self.dtype)
-        # Or else a branch would reshape its condition, which all of its inputs would wait for.
-        value.set_shape(self._shape)
+            value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
+        value.set_shape(self._shape)  # or a branch would add an operation for its condition
         return value
 
     def write(self, value: Any) -> Any:
         with tf.device(self._device):
-            return tf.raw_ops.AssignVariableOp(resource=self._handle, value=value)
+            return tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
 
 
 def _item(fetch: Callable[[], list[Any]], at: int) -> float:

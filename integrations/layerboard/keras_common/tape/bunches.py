@@ -5,8 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from layerboard.keras_common.tape.loop import Loop, Site, Update
-from layerboard.keras_common.tape.passes import Tensors, Traced
+from layerboard.keras_common.tape.loop import Loop, Update
 from layerboard.session.session import Session
 from layerboard.tensors import Pending
 
@@ -16,7 +15,7 @@ MOST_NOTED, _LEAP = 64, 1.5
 _SECONDS_ON_DEVICE = 0.25
 
 
-class Graphs(Protocol):
+class _Graphs(Protocol):
     """They note their updates by themselves."""
 
     def hand_over(self) -> None: ...
@@ -27,7 +26,7 @@ class Graphs(Protocol):
 class Bunches:
     def __init__(self, loop: Loop, session: Session) -> None:
         self._loop, self._session = loop, session
-        self.graphs: Graphs | None = None
+        self.graphs: _Graphs | None = None
         # How many more updates Python may only note, and those that it has.
         self.quiet = 0
         self._noted: list[Update] = []
@@ -72,20 +71,13 @@ class Bunches:
         # The counter is read only with the first update, so that one is always captured.
         return not self.is_quiet() and (not self._session.started or self._loop.may_be_due())
 
-    def before(
-        self, site: Site, seen: Sequence[tuple[Tensors, Traced]] | None, replayed: bool = False
-    ) -> None:
-        """For an update that is not quiet. `seen` is None if it was not captured."""
-        self._loop.before(site, is_captured=seen is not None)
-        for tensors, traced in seen or ():
-            self._loop.add(tensors, traced, replayed)
-
     def after(self, update: Update, replayed: bool = False) -> None:
+        """For one that the loop has heard of `before`."""
         self.count([update], begun=1, replayed=replayed)
         self.plan()
 
     def note(self, update: Update) -> None:
-        """In place of `before` and `after`, for a quiet one. It must come with its rates."""
+        """For one that it has not. It must come with its rates."""
         self._noted.append(update)
         self.quiet = 0 if self._leaps(update) else self.quiet - 1
 
@@ -93,7 +85,7 @@ class Bunches:
         """Updates that have been made. The loop has heard `before` the first few."""
         for at, update in enumerate(updates):
             if at >= begun:
-                self._loop.before(update.site, is_captured=False, is_latest=at == len(updates) - 1)
+                self._loop.before(update.site, None, is_latest=at == len(updates) - 1)
             self._loop.after(update, replayed)
         self._loop.report()
         if any(map(self._leaps, updates)):

@@ -55,21 +55,25 @@ class Graphs:
         self, run: Callable[[], Any], optimizer: Any, gradients: Sequence[Any], call: Call
     ) -> Any:
         """Trace an update that was captured."""
-        norms, site, begun = self._loop.norms, call.site._replace(gives_rate=True), None
+        norms, site, sent = self._loop.norms, call.site._replace(gives_rate=True), None
         with self._guard:
             rate = rate_tensor_of(unwrapped(optimizer), self._watched)
             rate = None if rate is None else tf.convert_to_tensor(rate)
             norm = norms.before_update(optimizer, gradients, call.clipping)
-            begun = self._send(site, gradients, *call.seen or ())
-        if begun is None:
+            sent = self._send(site, gradients, *call.seen or ())
+        if sent is None:
             return run()
         # Under a loss scaler or accumulation, the optimizer clips inside a branch.
         with norms.telling(self._gate.put_aside, eager=False):
             result = run()
         with self._guard:
             clipped_by = self._gate.take_back() if norms.optimizers_clip else None
-            self._note(begun, site, [call.loss, clipped_by if norm is None else norm, rate])
+            self._note(sent, site, [call.loss, clipped_by if norm is None else norm, rate])
         return result
+
+    def include(self, function: Any) -> bool:
+        """Whether a concrete function is among them."""
+        return self._gate.is_in(function)
 
     def hand_over(self) -> None:
         if rows := self._gate.rows():
@@ -86,26 +90,21 @@ class Graphs:
 
     def _send(self, site: Site, gradients: Any, tensors: Tensors, traced: Traced) -> Any:
         tensors = tensors._replace(inputs=[tf.convert_to_tensor(x) for x in tensors.inputs])
-        begin, receive = _weakly(self._begin, site), _weakly(self._receive_tensors, traced)
-        return self._gate.send(begin, receive, tensors, gradients)
+        return self._gate.send(_weakly(self._receive_tensors, site, traced), tensors, gradients)
 
-    def _note(self, begun: Any, site: Site, numbers: Sequence[Any]) -> None:
+    def _note(self, sent: Any, site: Site, numbers: Sequence[Any]) -> None:
         """The numbers are tensors, or None."""
-        self._writes += hold_writes_until(begun)
+        self._writes += hold_writes_until(sent)
         self._places.append((site, [each is not None for each in numbers]))
         noted = self._gate.note(len(self._places) - 1, [0.0 if x is None else x for x in numbers])
         if site.is_last_replica:
             writes, self._writes = self._writes, []
             self._gate.hand_over(noted, _weakly(self._receive_rows), after=writes)
 
-    def _begin(self, site: Site) -> None:
+    def _receive_tensors(self, site: Site, traced: Traced, tensors: Tensors) -> None:
         with self._called():
             self._begun += 1
-            self._loop.before(site, is_captured=True)
-
-    def _receive_tensors(self, traced: Traced, tensors: Tensors) -> None:
-        with self._called():
-            self._loop.add(tensors, traced)
+            self._loop.before(site, [(tensors, traced)])
 
     def _receive_rows(self, rows: list[Row]) -> Plan:
         with self._called():
@@ -138,12 +137,12 @@ class Graphs:
         return Plan(0 if is_due else self._bunches.room(), self._bunches.bounds, is_due)
 
 
-def _weakly(method: Any, *first: Any) -> Callable[..., Any]:
+def _weakly(method: Any, *first: Any) -> Callable[[Any], Any]:
     """A function may outlive the watcher, and TensorFlow keeps its callbacks for even longer."""
     reference = weakref.WeakMethod(method)
 
-    def call(*given: Any) -> Any:
+    def call(given: Any) -> Any:
         alive = reference()
-        return _NO_PLAN if alive is None or alive.__self__.is_closed else alive(*first, *given)
+        return _NO_PLAN if alive is None or alive.__self__.is_closed else alive(*first, given)
 
     return call

@@ -1,7 +1,7 @@
 """Counting the steps of a loop that we do not control, and sampling those that are due."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -121,25 +121,29 @@ class Loop:
             return distance <= 1 or self._session.is_due(self.step + 1)
         return not distance
 
-    def before(self, site: Site, is_captured: bool, is_latest: bool = True) -> None:
-        """If the update `is_captured`, its tensors are to be `add`ed next."""
-        if not site.is_first_replica:
-            return
-        self.start()
-        if self._begins_step(site):
-            self._end_step()
-            if is_captured:
-                self.report()
-        self._note_sizes(site)
-        is_due = is_captured and not self._now.calls and self._session.is_due(self.step)
-        if not site.gives_rate and not self._now.calls:
-            self._read_rates(is_due, is_latest)
-        if is_due or (self._sampler.step is not None and 0 in site.optimizers):
-            self._sampler.begin(self.step)
-
-    def add(self, tensors: Tensors, traced: Traced, replayed: bool = False) -> None:
+    def before(
+        self,
+        site: Site,
+        seen: Sequence[tuple[Tensors, Traced]] | None,
+        replayed: bool = False,
+        is_latest: bool = True,
+    ) -> None:
+        """`seen` is None if the update was not captured."""
+        if site.is_first_replica:
+            self.start()
+            if self._begins_step(site):
+                self._end_step()
+                if seen is not None:
+                    self.report()
+            self._note_sizes(site)
+            is_due = seen is not None and not self._now.calls and self._session.is_due(self.step)
+            if not site.gives_rate and not self._now.calls:
+                self._read_rates(is_due, is_latest)
+            if is_due or (self._sampler.step is not None and 0 in site.optimizers):
+                self._sampler.begin(self.step)
         if self._sampler.step is not None:
-            self._add(tensors, traced, replayed)
+            for tensors, traced in seen or ():
+                self._add(tensors, traced, replayed)
 
     def after(self, update: Update, replayed: bool = False) -> None:
         site, now, self.has_seen_an_update = update.site, self._now, True

@@ -45,14 +45,14 @@ class Replay:
         self._step, self._engine, self._recorder, self._notices = step, engine, recorder, notices
         self._is_function = hasattr(step, "python_function")
         if self._is_function:
-            body, is_xla = step.python_function, internals.is_jit_compiled(step)
+            body, self.is_xla = step.python_function, internals.is_jit_compiled(step)
         else:
             model = step.__self__
             body = functools.partial(_train_on_batch, model)
-            is_xla = bool(model.jit_compile)
+            self.is_xla = bool(model.jit_compile)
         self._function = tf.function(
             internals.unconverted(lambda *args, **kwargs: self._trace(body, args, kwargs)),
-            jit_compile=is_xla,
+            jit_compile=self.is_xla,
             reduce_retracing=True,
         )
         # By the graph of each trace of the replay.
@@ -63,12 +63,17 @@ class Replay:
         self._loss_at: int | None = None if self._is_function else 0
         self._norm_at: int | None = None
 
-    def trace_real_step(self, args: Any, kwargs: Any) -> None:
-        """It goes first, to make its variables and draw its seeds as it would without us."""
+    def trace_real_step(self, args: Any, kwargs: Any) -> Any:
+        """It goes first, to make its variables and draw its seeds as it would without us.
+
+        Returns its concrete function, or None for `train_on_batch`.
+        """
+        if not self._is_function:
+            return None
         with self._recorder.recording(with_tensors=False) as recorded:
-            if self._is_function:
-                self._step.get_concrete_function(*args, **kwargs)
+            function = self._step.get_concrete_function(*args, **kwargs)
         self._note_site([call for call, _ in recorded])
+        return function
 
     def __call__(self, args: Any, kwargs: Any) -> tuple[list[tuple[Tensors, Traced]], Any]:
         """Returns what each update was given, and the loss. All variables are put back."""
