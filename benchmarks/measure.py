@@ -16,7 +16,8 @@ from layerboard.session.schedule import OPENING, Schedule
 MODELS = ("cnn", "transformer", "deep")
 RUN_LENGTHS = (1_000, 10_000)
 _WARM_UP = 4
-_ROUNDS = {"tiny": 5000, "cnn": 1000, "transformer": 700, "deep": 500}
+# Pairs and rounds. Two traces of one step differ in speed by about 1%, as their order of work does.
+_TURNS = {"tiny": (5, 2000), "cnn": (48, 20), "transformer": (24, 20), "deep": (3, 150)}
 
 
 def best(action, repeat=7):
@@ -98,18 +99,19 @@ def idle_cost(time_steps, most=None, pair_of=None):
 def in_turns(pair_of, model):
     """The time of a step, what watching adds to an unsampled one, and that figure's standard error.
 
-    `pair_of` gives a plain step, a watched one and its watcher. Both must train the same weights,
-    as copies of a model differ in speed by more than is added.
+    `pair_of` gives a plain step, a watched one and its watcher. Both must train the same weights.
     """
-    *steps, watcher = pair_of(model, {"every": 10**6})
-    times, random = np.zeros((_ROUNDS[model], 2)), np.random.default_rng(0)
-    for row in times:
-        for at in random.permutation(2):
-            row[at] = best(steps[at], repeat=1)
-    watcher.close()
-    added = times[:, 1] - times[:, 0]
-    error = np.median(random.choice(added, (200, len(added))), axis=1).std()
-    return np.median(times[:, 0]), np.median(added), error
+    (pairs, rounds), random, medians = _TURNS[model], np.random.default_rng(0), []
+    for _ in range(pairs):
+        *steps, watcher = pair_of(model, {"every": 10**6})
+        times = np.zeros((rounds, 2))
+        for row in times:
+            for at in random.permutation(2):
+                row[at] = best(steps[at], repeat=1)
+        watcher.close()
+        medians.append(np.median([times[:, 0], times[:, 1] - times[:, 0]], axis=1))
+    plain, added = np.transpose(medians)
+    return plain.mean(), added.mean(), added.std(ddof=1) / np.sqrt(pairs)
 
 
 def default_schedule(step, added):
