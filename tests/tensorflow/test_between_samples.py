@@ -205,6 +205,26 @@ def test_a_rate_that_is_assigned_for_three_steps(library, how):
     assert sampled("output/activations")[len(OPENING) :] == [71, 72, 73, 75, 87]
 
 
+@pytest.mark.parametrize("how", ["eager", "function", "wrapped"])
+def test_unfreezing_starts_the_opening_again(how):
+    model, optimizer = linear()
+    optimizer.build(model.weights)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(X) - Y) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    with watch(model, optimizer, logdir="run", strict=True, budget=None) as watcher:
+        for is_trained, steps in ((False, 70), (True, 20)):
+            model.weights[1].trainable = is_trained
+            run = step if how == "eager" else tf.function(lambda: step())
+            run = watcher.wrap(run) if how == "wrapped" else run
+            for _ in range(steps):
+                run()
+    assert sampled("output/activations")[len(OPENING) :] == [71 + x for x in OPENING if x < 19]
+
+
 class TestSeveralOptimizers:
     def train(self, mode, count, factor):
         """The last network's targets are multiplied at step 110."""

@@ -215,6 +215,56 @@ class TestLoops:
 
         assert_true_values(compare(lambda: build(keras), train))
 
+    @each_mode
+    @pytest.mark.parametrize("clips", [False, True])
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_a_batch_whose_gradients_are_dropped_is_left_out(self, mode, clips, order):
+        def train(model, optimizer, _):
+            def gradients_of(x, y):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((model(x) - y) ** 2)
+                return tape.gradient(loss, model.weights)
+
+            def step(x, y):
+                gradients = [gradients_of(x * each, y) for each in (1, np.nan)[::order]][::order][0]
+                gradients = tf.clip_by_global_norm(gradients, 1e6)[0] if clips else gradients
+                optimizer.apply(gradients, model.weights)
+
+            feed(mode(step))
+
+        assert_true_values(compare(lambda: build(keras), train))
+
+    @each_mode
+    def test_a_loss_that_is_differentiated_for_each_layer_in_turn_counts_once(self, mode):
+        def train(model, optimizer, _):
+            def step(x, y):
+                with tf.GradientTape(persistent=True) as tape:
+                    loss = tf.reduce_mean((model(x) - y) ** 2)
+                first, last = (tape.gradient(loss, each.weights) for each in model.layers)
+                optimizer.apply(first + last, model.weights)
+
+            feed(mode(step))
+
+        assert_true_values(compare(lambda: build(keras), train))
+
+    def test_an_update_that_fails_in_a_function_is_no_step(self):
+        model, optimizer = build(keras)
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(x) - y) ** 2)
+            gradients = tape.gradient(loss, model.weights)
+            optimizer.apply([tf.debugging.check_numerics(x, "") for x in gradients], model.weights)
+
+        with watch(model, optimizer, logdir="run", strict=True, every=100):
+            for x, y in BATCHES:
+                step(x, y)
+                with pytest.raises(tf.errors.InvalidArgumentError):
+                    step(x * np.nan, y)
+        losses = {step: EXPECTED[step]["loss"] for step in range(3)}
+        assert scalars_of(layerboard.read("run"), "layerboard/loss") == pytest.approx(losses, 1e-4)
+
     def test_a_tape_in_another_function_than_the_update_gets_one_notice(self):
         def train(model, optimizer, _):
             @tf.function

@@ -26,8 +26,9 @@ class Clipping(NamedTuple):
     norm: Any
     # The sparse gradients, in which it has counted a row that repeats as several.
     sparse: Sequence[Any]
-    # Only for `tf.clip_by_global_norm`: its limit, its first result and the number of results.
+    # Only for `tf.clip_by_global_norm`: its limit, its first tensor and result, and their number.
     limit: Any = None
+    first_given: weakref.ref[Any] | None = None
     first: weakref.ref[Any] | None = None
     count_of_results: int = 0
 
@@ -154,6 +155,14 @@ def _joined(skips_overflow: bool, *norms: float) -> float | None:
     return None if skips_overflow and not math.isfinite(norm) else norm
 
 
+def first_of(gradients: Any) -> weakref.ref[Any] | None:
+    """By which a list of them is known again, without keeping it."""
+    for each in gradients if isinstance(gradients, list | tuple) else ():
+        if hasattr(type(each), "device"):
+            return weakref.ref(each)
+    return None
+
+
 def _present(gradients: Sequence[Any]) -> list[Any]:
     return [each for each in gradients if each is not None]
 
@@ -166,8 +175,8 @@ def _tap_clipping(original: taps.Method) -> taps.Method:
     def clip_by_global_norm(t_list: Any, clip_norm: Any, *args: Any, **kwargs: Any) -> Any:
         clipped, norm = original(t_list, clip_norm, *args, **kwargs)
         if results := _present(clipped):
-            first = weakref.ref(results[0])
-            _thread.tell(Clipping(norm, _sparse(t_list), clip_norm, first, len(results)))
+            firsts = first_of(t_list), first_of(results)
+            _thread.tell(Clipping(norm, _sparse(t_list), clip_norm, *firsts, len(results)))
         return clipped, norm
 
     return clip_by_global_norm

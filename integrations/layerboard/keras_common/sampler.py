@@ -107,9 +107,9 @@ class Sampler:
         trains = any(each.trainable for each in self._watched.inventory.weights.values())
         if trains and self._watched.wants("gradients") and not captured.gradients:
             self._watched.notices.warn(
-                "no gradients were seen in a step. They are read where `train_step` calls a Keras "
-                "optimizer that is an attribute of the model, outside any traced branch or loop. "
-                "To silence this, leave gradients out of `kinds`.",
+                "no gradients were seen in a step. They are read where the step calls a Keras "
+                "optimizer, outside any traced branch or loop. Under `fit`, that must be an "
+                "attribute of the model. To silence this, leave gradients out of `kinds`.",
                 key="gradients",
             )
 

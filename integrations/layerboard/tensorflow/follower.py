@@ -12,6 +12,7 @@ from layerboard.backends.tensorflow import internals
 from layerboard.backends.tensorflow.scalars import number_in
 from layerboard.keras_common import taps
 from layerboard.keras_common.internals import strategy_of
+from layerboard.keras_common.norms import first_of
 from layerboard.keras_common.optimizers import unwrapped
 from layerboard.keras_common.tape import hooks
 from layerboard.keras_common.tape.bunches import Bunches
@@ -128,9 +129,11 @@ class Follower:
 
     def around_gradient(self, function: Any, tape: Any, target: Any, sources: Any) -> Any:
         with self.guard:
-            made = self._losses.note_gradient(target, sources) and self._passes.use(tape)
-            if made and self._watched.wants_output_gradients:
-                return partial(made.probe.gradient, function)  # type: ignore[attr-defined]
+            if backward := self._losses.note_gradient(target, sources):
+                made = backward.capture = self._passes.use(tape)
+                if made and self._watched.wants_output_gradients:
+                    function = partial(made.probe.gradient, function)  # type: ignore[attr-defined]
+                return partial(backward.run, function)
         return function
 
     def note_scaled(self, loss: Any, scaled: Any) -> None:
@@ -146,7 +149,7 @@ class Follower:
                 recorded.append((call, tf.compat.v1.get_default_graph()))
             elif call.seen:
                 self._note_thread()
-                graphs = self.graphs = self.graphs or self._new_graphs()
+                graphs = self._graphs_for_new_trace()
             elif internals.is_traced_for_xla():
                 self._unseen.note_xla()
         return graphs.around_update(run, optimizer, update.gradients, call) if graphs else run()
@@ -195,10 +198,11 @@ class Follower:
             replicas = len(context.strategy.extended.worker_devices)
             replica = int(tf.get_static_value(context.replica_id_in_sync_group) or 0) % replicas
             site = Site(site.optimizers, replica == 0, replica == replicas - 1)
-        loss, clipping = (
-            self._losses.take(variables),
-            self.loop.norms.clipping_behind(given.gradients),
-        )
+        clipping = self.loop.norms.clipping_behind(given.gradients)
+        first = clipping.first_given if clipping else first_of(given.gradients)
+        loss, unused = self._losses.take(variables, first)
+        if unused:
+            self._passes.forget(unused)
         if not with_tensors:
             self._passes.drop()
             return Call(site, loss, clipping, None)
@@ -206,10 +210,13 @@ class Follower:
         clipped_by = clipping and (clipping.norm, tf.convert_to_tensor(clipping.limit))
         return Call(site, loss, clipping, (tensors._replace(clipping=clipped_by), traced))
 
-    def _new_graphs(self) -> Graphs:
+    def _graphs_for_new_trace(self) -> Graphs:
         with self.engine.untraced():
-            self.bunches.hand_over()
-            return Graphs(self._watched, self.engine, self.loop, self.bunches, self._deliver_soon)
+            self.bunches.expect_change()
+            self.graphs = self.graphs or Graphs(
+                self._watched, self.engine, self.loop, self.bunches, self._deliver_soon
+            )
+        return self.graphs
 
     def _wants_pass(self) -> bool:
         if self.recorder.calls is not None:

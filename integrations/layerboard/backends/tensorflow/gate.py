@@ -114,8 +114,11 @@ class Gate:
         self._put_aside.write(_NOTHING)
         return value
 
-    def note(self, place: int, row: Sequence[Any]) -> Noted:
-        """Adds a row, for `hand_over`."""
+    def note(self, place: int, row: Sequence[Any], after: Sequence[Any]) -> Noted:
+        """Adds a row for `hand_over`, unless one of the operations `after` fails.
+
+        The host must not wait for those of a device, so there only the end of the data counts.
+        """
         with tf.device(self._device):
             row = [tf.cast(each, tf.float32) for each in row]
             if not self.is_on_host:
@@ -126,7 +129,7 @@ class Gate:
             limits, rest = tf.split(self._queue.read(), [len(line), -1])
             stacked = tf.stack(line)
             queue = tf.concat([rest, stacked], 0)
-            with tf.control_dependencies(_reads_of_batches()):  # the end of the data is no step
+            with tf.control_dependencies(after if self.is_on_host else _reads_of_batches()):
                 self._queue.write(queue)
             is_within = tf.reduce_all(tf.less(tf.abs(stacked), limits), 0)
         return Noted(is_within, queue, queue if self.is_on_host else values)

@@ -60,6 +60,12 @@ class Bunches:
         elif self._session.started:
             self.quiet = self.room()
 
+    def expect_change(self) -> None:
+        """Have the next step counted at once, as it may train other variables."""
+        self.hand_over()
+        self._urgent_until = self._loop.next_step + 1
+        self.plan()
+
     def is_quiet(self) -> bool:
         """Whether the next update need only be noted."""
         if self.quiet <= 0:
@@ -79,7 +85,8 @@ class Bunches:
     def note(self, update: Update) -> None:
         """For one that it has not. It must come with its rates."""
         self._noted.append(update)
-        self.quiet = 0 if self._leaps(update) else self.quiet - 1
+        is_usual = update.site.optimizers.items() <= self._loop.sizes.items()
+        self.quiet = self.quiet - 1 if is_usual and not self._leaps(update) else 0
 
     def count(self, updates: Sequence[Update], begun: int = 0, replayed: bool = False) -> None:
         """Updates that have been made. The loop has heard `before` the first few."""

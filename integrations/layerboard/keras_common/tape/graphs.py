@@ -94,9 +94,10 @@ class Graphs:
 
     def _note(self, sent: Any, site: Site, numbers: Sequence[Any]) -> None:
         """The numbers are tensors, or None."""
-        self._writes += hold_writes_until(sent)
+        self._writes += (writes := hold_writes_until(sent))
         self._places.append((site, [each is not None for each in numbers]))
-        noted = self._gate.note(len(self._places) - 1, [0.0 if x is None else x for x in numbers])
+        row = [0.0 if each is None else each for each in numbers]
+        noted = self._gate.note(len(self._places) - 1, row, after=writes)
         if site.is_last_replica:
             writes, self._writes = self._writes, []
             self._gate.hand_over(noted, _weakly(self._receive_rows), after=writes)

@@ -82,7 +82,8 @@ class Loop:
         self._total = partial(_total, self._micro_batches[0])
         self.rates = Rates(watched, engine)
         self.norms = Norms(watched, engine, session)
-        self._sizes: dict[int, int] = {}
+        # How many variables each optimizer was last given.
+        self.sizes: dict[int, int] = {}
         self._now, self._leaders_pause = _Step(), 0
         self._ended: list[tuple[int, _Step]] = []
         self.step, self.has_seen_an_update = 0, False
@@ -226,8 +227,8 @@ class Loop:
 
     def _note_sizes(self, site: Site) -> None:
         for index, size in site.optimizers.items():
-            if self._sizes.get(index) != size:
-                self._sizes[index] = size
+            if self.sizes.get(index) != size:
+                self.sizes[index] = size
                 self._session.training_changed(self.step + 1)
 
     def _add(self, tensors: Tensors, traced: Traced, replayed: bool) -> None:

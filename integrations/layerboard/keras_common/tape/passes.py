@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -123,6 +123,11 @@ class Passes:
             made.is_used = True
             self._thread.used.append(made)
         return made.capture if made else None
+
+    def forget(self, captures: Collection[Any]) -> None:
+        used = self._thread.used
+        for each in [each for each in used if each.capture in captures]:
+            used.remove(each)
 
     def take(self, optimizer: Any, update: taps.Update) -> tuple[Tensors, Traced]:
         used = self._take_visible()
