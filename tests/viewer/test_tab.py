@@ -374,7 +374,10 @@ def test_a_run_that_cannot_be_read_does_not_leave_another_on_show(tab):
     assert tab.find("main").is_hidden()
     assert tab.texts(".finding") == []
 
+    with tab.page.expect_response("**/overview?run=unreadable*"):
+        tab.page.locator("app-header-reload button").click()
     assert tab.open("dead").choice[:2] == ("Dead share", "dense3")
+    assert tab.find(".trouble").is_hidden()
     tab.page.unroute_all()
     tab.errors[:] = [each for each in tab.errors if "run=unreadable" not in each]
 

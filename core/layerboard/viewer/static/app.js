@@ -31,12 +31,14 @@ export function start({ ask, plotly, address, compact = false }) {
   const typesOf = memo(typesIn);
   const axisOf = memo((...maps) => StepAxis.over(maps));
   const runNames = () => (state.allRuns ? [] : [state.run, state.other].filter(Boolean));
+  const chosenRuns = () => JSON.stringify(runNames());
   // What is on the screen is stale while it belongs to other runs than the chosen ones.
-  const isStale = () => shownRuns !== JSON.stringify(runNames());
+  const isStale = () => shownRuns !== chosenRuns();
   let [drawings, reloads] = [0, 0];
   let [hasLoaded, isJudging, isSurveying] = [false, false, false];
   let [shownRuns, shownTypes] = [null, new Map()];
-  // Why the latest look for news has failed. Only a later one that succeeds takes it away.
+  // Why the latest look for news has failed. It stands until a later one succeeds, or, if the server
+  // did answer, until other runs are chosen.
   let outage = null;
 
   toolbar.node.hidden = sweep.node.hidden = true;
@@ -47,7 +49,9 @@ export function start({ ask, plotly, address, compact = false }) {
   draw();
 
   function change(changes, isNewPage = false) {
+    const before = chosenRuns();
     Object.assign(state, changes);
+    if (chosenRuns() !== before && !isOutage(outage)) outage = null;
     address?.write(toAddress(state), isNewPage);
     draw();
   }
@@ -84,13 +88,14 @@ export function start({ ask, plotly, address, compact = false }) {
   async function reload() {
     if (!hasLoaded) return; // what is on its way is fresh
     reloads++;
+    const asked = chosenRuns();
     try {
       const changed = await answers.refresh(runNames(), !state.settled && !state.allRuns);
       outage = null;
       if (changed || !trouble.hidden) await draw();
       survey();
     } catch (error) {
-      complain((outage = error));
+      if (isOutage(error) || asked === chosenRuns()) complain((outage = error));
     } finally {
       reloads--;
     }
@@ -152,7 +157,7 @@ export function start({ ask, plotly, address, compact = false }) {
   }
 
   function reveal(part) {
-    shownRuns = JSON.stringify(runNames());
+    shownRuns = chosenRuns();
     page.classList.remove("stale");
     for (const each of [notice, sweep.node, main]) each.hidden = each !== part;
     return part;
